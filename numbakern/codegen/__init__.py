@@ -1,0 +1,104 @@
+"""The kernel generator: a vector vocabulary for Numba, a compiler and a cache. Internal.
+
+LLVM IR and the names of instructions appear in this package and nowhere else.
+"""
+
+from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
+from .compiler import inline
+from .dot import dot
+from .formats import (
+    ABSENT,
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    TAGGED,
+    Format,
+)
+from .kernel import Kernel, kernel, launch, specialised
+from .maths import exp, nearest_integer, normal_cdf, sigmoid
+from .memory import broadcast, load, prefetch, store
+from .pointers import across, down, exists, grid, pointer, stack, untagged
+from .records import Bytes, Doubles, Floats, Integers, Singles
+from .target import CACHE_LINE, LANES, TARGET
+from .vectors import (
+    absolute,
+    convert,
+    every,
+    fill,
+    lane_numbers,
+    maximum,
+    minimum,
+    multiply_add,
+    reinterpret,
+    repeat,
+    round_to,
+    sqrt,
+    swap,
+    total,
+    totals,
+    where,
+)
+
+__all__ = [
+    "ABSENT",
+    "BFLOAT16",
+    "Bytes",
+    "CACHE_LINE",
+    "Doubles",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOAT64",
+    "Floats",
+    "Format",
+    "INT16",
+    "INT32",
+    "INT64",
+    "INT8",
+    "Integers",
+    "Kernel",
+    "LANES",
+    "Singles",
+    "TAGGED",
+    "TARGET",
+    "absolute",
+    "across",
+    "broadcast",
+    "convert",
+    "dot",
+    "down",
+    "every",
+    "exists",
+    "exp",
+    "fill",
+    "grid",
+    "inline",
+    "kernel",
+    "lane_numbers",
+    "launch",
+    "load",
+    "maximum",
+    "minimum",
+    "multiply_add",
+    "nearest_integer",
+    "normal_cdf",
+    "pointer",
+    "prefetch",
+    "reinterpret",
+    "repeat",
+    "round_to",
+    "sigmoid",
+    "specialised",
+    "sqrt",
+    "stack",
+    "store",
+    "swap",
+    "total",
+    "totals",
+    "untagged",
+    "where",
+]

@@ -1,0 +1,124 @@
+"""From a Python function to object code. Every compiler option is set here.
+
+Numba types and lowers the function, and LLVM then optimises it once, for `TARGET`. Numba's own
+back end is left out: it would optimise twice, and can only emit code for the host.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import njit, types
+from numba.core import codegen, compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from .datatypes import ADDRESS, I64
+from .records import record_type
+from .target import TARGET
+
+Task = Callable[[Any, int], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A kernel's entry is `void (int64, int64, Job *)`, the callback type of torch's thread pool.
+# A Job is the index of the next task, the number of tasks, and then the kernel's record.
+ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, ADDRESS])
+
+
+def inline(function: Function) -> Function:
+    """Mark a function that kernels call. Its body is compiled as part of theirs."""
+    return cast(Function, njit(inline="always")(function))
+
+
+def job_record(task: Task) -> type:
+    """The record class that a task's first argument is annotated with."""
+    return cast(type, task.__annotations__[task.__code__.co_varnames[0]])
+
+
+class _UnoptimisedLibrary(codegen.AOTCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """Left to `_optimise`."""
+
+    def _optimize_final_module(self) -> None:
+        """Left to `_optimise`."""
+
+
+def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
+    """The loop that each thread runs: claim the next task and do it, until there are none."""
+    module = context.create_module(symbol)
+    function = ir.Function(module, ENTRY, symbol)
+    start, claim, work, done = (function.append_basic_block() for _ in range(4))
+    builder = ir.IRBuilder(start)
+    header = builder.bitcast(function.args[2], I64.as_pointer())
+    tasks = builder.load(builder.gep(header, [I64(1)]))
+    record = context.get_value_type(body.argtypes[0]).as_pointer()
+    job = builder.load(builder.bitcast(builder.gep(header, [I64(2)]), record))
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    index = builder.atomic_rmw("add", header, I64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", index, tasks), work, done)
+    builder.position_at_end(work)
+    callee = context.declare_function(module, body)
+    context.call_conv.call_function(builder, callee, types.void, body.argtypes, [job, index])
+    builder.branch(claim)
+    builder.position_at_end(done)
+    builder.ret_void()
+    return module
+
+
+@global_compiler_lock
+def _lower(task: Task, symbol: str) -> str:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.no_rewrites = flags.forceinline = True
+    flags.error_model = "numpy"  # no test for zero before each division
+    library = _UnoptimisedLibrary(codegen.AOTCPUCodegen(symbol), symbol)
+    arguments = (record_type(job_record(task)), types.int64)
+    typing, context = cpu_target.typing_context, cpu_target.target_context
+    # Numba finalises a library that it has lowered into, so the entry is linked to it afterwards.
+    body = compiler.compile_extra(typing, context, task, arguments, types.void, flags, {}, library)
+    whole = _UnoptimisedLibrary(library.codegen, symbol)
+    whole.add_ir_module(_entry_module(context, body.fndesc, symbol))
+    whole.add_linking_library(library)
+    whole.finalize()
+    return str(whole.get_llvm_str())
+
+
+def new_machine() -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(TARGET.triple).create_target_machine(
+        cpu=TARGET.cpu,
+        features=TARGET.features,
+        opt=3,
+        reloc="static" if TARGET.is_x86 else "default",
+        codemodel="jitdefault",
+        jit=True,
+    )
+
+
+_machine = cache(new_machine)
+
+
+def _optimise(task: Task, symbol: str) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(_lower(task, symbol))
+    module.triple, module.data_layout = TARGET.triple, str(_machine().target_data)
+    for value in (*module.functions, *module.global_variables):
+        if value.name != symbol and not value.is_declaration:
+            value.linkage = "internal"
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def object_code(task: Task, symbol: str) -> bytes:
+    return bytes(_machine().emit_object(_optimise(task, symbol)))
+
+
+def assembly(task: Task, symbol: str) -> str:
+    return str(_machine().emit_assembly(_optimise(task, symbol)))

@@ -1,0 +1,104 @@
+"""How numbers are stored, and how they widen for computing and round for storing."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .datatypes import F32, I16, I32, constant, element_ir, resize, retyped
+from .target import TARGET
+
+
+class Format(types.Dummy):
+    """A number in memory. Kernels take these as compile-time arguments."""
+
+    def __init__(self, name: str, stored: types.Type, computed: types.Type | None = None) -> None:
+        self.stored, self.computed = stored, computed or stored
+        self.size = stored.bitwidth // 8
+        super().__init__(f"format({name})")
+
+
+FLOAT64 = Format("float64", types.float64)
+FLOAT32 = Format("float32", types.float32)
+BFLOAT16 = Format("bfloat16", types.int16, types.float32)
+FLOAT16 = Format("float16", types.int16, types.float32)
+INT8 = Format("int8", types.int8)
+INT16 = Format("int16", types.int16)
+INT32 = Format("int32", types.int32)
+INT64 = Format("int64", types.int64)
+
+# A buffer that this variant does not have: it reads as zeros and ignores writes.
+ABSENT = Format("absent", types.float32)
+
+# A format known only at run time, for code outside the inner loops, where a branch is cheaper
+# than another variant. Its pointer holds the address above a tag; the null pointer is ABSENT.
+TAGGED = Format("tagged", types.float32)
+TAGS = (ABSENT, FLOAT32, BFLOAT16, FLOAT16, INT8)
+TAG_BITS = 3
+
+
+def widen(builder: ir.IRBuilder, stored: Any, format: Format) -> Any:
+    """Turn a vector as it lies in memory into the type that it is computed in. Exact."""
+    if format == BFLOAT16:
+        bits = builder.zext(stored, retyped(stored, I32))
+        return builder.bitcast(builder.shl(bits, constant(bits, 16)), retyped(bits, F32))
+    if format == FLOAT16 and TARGET.has_float16:
+        halves = builder.bitcast(stored, retyped(stored, ir.HalfType()))
+        return builder.fpext(halves, retyped(stored, F32))
+    return _widen_float16(builder, stored) if format == FLOAT16 else stored
+
+
+def narrow(builder: ir.IRBuilder, values: Any, format: Format) -> Any:
+    """Round a vector to `format`: floats to the nearest with ties to even, integers by wrapping."""
+    values = resize(builder, values, retyped(values, element_ir(format.computed)))
+    if format == BFLOAT16:
+        bits = builder.bitcast(values, retyped(values, I32))
+        is_nan = builder.fcmp_unordered("uno", values, values)
+        rounded = builder.select(is_nan, constant(bits, 0x7FC0), _shift_to_even(builder, bits, 16))
+        return builder.trunc(rounded, retyped(bits, I16))
+    if format == FLOAT16 and TARGET.has_float16:
+        halves = builder.fptrunc(values, retyped(values, ir.HalfType()))
+        return builder.bitcast(halves, retyped(values, I16))
+    return _narrow_float16(builder, values) if format == FLOAT16 else values
+
+
+def _shift_to_even(builder: ir.IRBuilder, bits: Any, places: int) -> Any:
+    odd = builder.and_(builder.lshr(bits, constant(bits, places)), constant(bits, 1))
+    nudge = builder.add(odd, constant(bits, (1 << places - 1) - 1))
+    return builder.lshr(builder.add(bits, nudge), constant(bits, places))
+
+
+# Without hardware support, LLVM's `half` calls a routine that is not linked, so these use bits.
+_REBIAS = (127 - 15) << 23
+
+
+def _widen_float16(builder: ir.IRBuilder, stored: Any) -> Any:
+    bits, floats = builder.zext(stored, retyped(stored, I32)), retyped(stored, F32)
+    size = builder.and_(bits, constant(bits, 0x7FFF))
+    moved = builder.shl(size, constant(bits, 13))
+    steps = builder.sitofp(size, floats)
+    denormal = builder.bitcast(builder.fmul(steps, constant(steps, 2.0**-24)), bits.type)
+    wide = builder.add(moved, constant(bits, _REBIAS))
+    for test, limit, special in (
+        ("<", 0x0400, denormal),
+        (">=", 0x7C00, builder.or_(moved, constant(bits, 0x7F800000))),
+    ):
+        wide = builder.select(builder.icmp_signed(test, size, constant(bits, limit)), special, wide)
+    sign = builder.shl(builder.xor(bits, size), constant(bits, 16))
+    return builder.bitcast(builder.or_(wide, sign), floats)
+
+
+def _narrow_float16(builder: ir.IRBuilder, values: Any) -> Any:
+    bits = builder.bitcast(values, retyped(values, I32))
+    size = builder.and_(bits, constant(bits, 0x7FFFFFFF))
+    # One step of 0.5 is 2**-24, so adding it rounds a denormal's steps into the low bits.
+    steps = builder.fadd(builder.bitcast(size, values.type), constant(values, 0.5))
+    half = _shift_to_even(builder, builder.sub(size, constant(bits, _REBIAS)), 13)
+    for test, limit, special in (
+        ("<", 0x38800000, builder.bitcast(steps, bits.type)),
+        (">=", 0x47800000, constant(bits, 0x7C00)),
+        (">", 0x7F800000, constant(bits, 0x7E00)),
+    ):
+        half = builder.select(builder.icmp_signed(test, size, constant(bits, limit)), special, half)
+    sign = builder.lshr(builder.xor(bits, size), constant(bits, 16))
+    return builder.trunc(builder.or_(half, sign), retyped(bits, I16))

@@ -1,0 +1,135 @@
+"""Kernels: tasks that are compiled on first use, and run from Python or from another kernel.
+
+A kernel is a serial function `task(job, index)` of a record and a task number. It owns no thread:
+a launch hands the numbers out, one at a time, to the threads of a pool or to the caller alone.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property, wraps
+from pathlib import Path
+from typing import Any, ParamSpec
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from . import cache as disk
+from . import compiler
+from .datatypes import ADDRESS, I32, I64, Definition
+from .records import as_declared, flatten, layout
+from .target import HOST, TARGET, runs_here
+from .vectors import operation
+
+Variant = ParamSpec("Variant")
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+_Pool = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
+_POOL = ir.FunctionType(I32, [I64, I64, I64, compiler.ENTRY.as_pointer(), ADDRESS])
+
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit a compiler that is half way through
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    if not runs_here(TARGET):
+        raise RuntimeError(
+            f"kernels are set to use {TARGET}, but this CPU has {HOST}; "
+            "unset NUMBAKERN_CPU and NUMBA_CPU_FEATURES"
+        )
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine())
+
+
+class Kernel:
+    """One variant of a task. Its code comes from the disk cache if it is there."""
+
+    def __init__(self, task: compiler.Task, description: str = "") -> None:
+        self.task, self._description = task, description
+
+    @cached_property
+    def symbol(self) -> str:
+        origin = f"{self.task.__module__}.{self.task.__qualname__}{self._description}"
+        if not self.task.__module__.startswith("numbakern."):  # the cache knows only our sources
+            origin += Path(self.task.__code__.co_filename).read_text(encoding="utf-8")
+        return f"{self.task.__name__}_{disk.key(origin)}"
+
+    def object_code(self) -> bytes:
+        with _lock:
+            code = disk.read(self.symbol)
+            if code is None:
+                code = compiler.object_code(self.task, self.symbol)
+                disk.write(self.symbol, code)
+            return code
+
+    def assembly(self) -> str:
+        with _lock:
+            return compiler.assembly(self.task, self.symbol)
+
+    @cached_property
+    def address(self) -> int:
+        with _lock:
+            engine = _engine()
+            if not engine.get_function_address(self.symbol):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(self.object_code()))
+                engine.finalize_object()
+            return int(engine.get_function_address(self.symbol))
+
+    @cached_property
+    def _pack(self) -> Callable[..., bytes]:
+        return layout(compiler.job_record(self.task), header="qq").pack
+
+    @cached_property
+    def _entry(self) -> Callable[..., None]:
+        return _Entry(self.address)
+
+    def __call__(self, job: tuple[Any, ...], tasks: int = 1, pool: int = 0) -> None:
+        """Run tasks 0 to `tasks` - 1 without the GIL, on the threads of `pool` if it is not 0."""
+        # The threads count in the first word of these bytes, which nothing else refers to.
+        packed = self._pack(0, tasks, *flatten(job))
+        if not pool:
+            self._entry(0, 1, packed)
+        elif _Pool(pool)(0, tasks, 1, self.address, packed):
+            raise RuntimeError("torch's thread pool could not run a kernel")
+
+
+def kernel(task: compiler.Task) -> Kernel:
+    """Declare a kernel that has one variant."""
+    return Kernel(task)
+
+
+def specialised(build: Callable[Variant, compiler.Task]) -> Callable[Variant, Kernel]:
+    """Declare a family of kernels: `build` closes a task over options that have a stable repr."""
+
+    @cache
+    @wraps(build)
+    def variant(*options: Any) -> Kernel:
+        return Kernel(build(*options), repr(options))  # type: ignore[call-arg]
+
+    return variant  # type: ignore[return-value]
+
+
+@operation
+def launch(_: Any, address: Any, job: Any, tasks: Any, pool: Any) -> Definition:
+    """Inside a kernel, call the kernel at `address` as `Kernel.__call__` would."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        entry, count = builder.inttoptr(args[0], compiler.ENTRY.as_pointer()), args[2]
+        record = as_declared(context, builder, args[1], job)
+        packed = cgutils.make_anonymous_struct(builder, [I64(0), count, record])
+        shared = builder.bitcast(cgutils.alloca_once_value(builder, packed), ADDRESS)
+        with builder.if_else(builder.icmp_signed("==", args[3], I64(0))) as (alone, together):
+            with alone:
+                builder.call(entry, [I64(0), I64(1), shared])
+            with together:
+                run = builder.inttoptr(args[3], _POOL.as_pointer())
+                builder.call(run, [I64(0), count, I64(1), entry, shared])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, job, types.int64, types.int64), codegen

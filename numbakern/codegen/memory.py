@@ -1,0 +1,210 @@
+"""Reading and writing through pointers, at any alignment, and never past a given count."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+from .datatypes import (
+    I32,
+    I64,
+    Definition,
+    Pointer,
+    Vector,
+    call,
+    each,
+    element_ir,
+    resize,
+    spread,
+    suffix,
+)
+from .formats import ABSENT, TAGGED, TAGS, Format, narrow, widen
+from .pointers import advance, split_tag
+from .records import as_declared
+from .target import LANES, TARGET
+from .vectors import given, literal, operation
+
+
+def _cases(builder: ir.IRBuilder, key: Any, cases: list[Callable[[], Any]]) -> Any:
+    """Emit `cases[key]()` for a run-time key. The last case is taken to be the usual one."""
+    blocks = [builder.append_basic_block() for _ in cases]
+    end = builder.append_basic_block()
+    switch = builder.switch(key, blocks[-1])
+    for number, block in enumerate(blocks[:-1]):
+        switch.add_case(key.type(number), block)
+    if len(cases) == 2:
+        switch.set_weights([1000, 1])
+    results = []
+    for case, block in zip(cases, blocks, strict=True):
+        builder.position_at_end(block)
+        results.append((case(), builder.block))
+        builder.branch(end)
+    builder.position_at_end(end)
+    if results[0][0] is None:
+        return None
+    merged = builder.phi(results[0][0].type)
+    for result in results:
+        merged.add_incoming(*result)
+    return merged
+
+
+def _whole_or_part(
+    builder: ir.IRBuilder, count: Any, lanes: int, whole: Callable[[], Any], part: Callable[[], Any]
+) -> Any:
+    if count is None:
+        return whole()
+    return _cases(builder, builder.icmp_signed(">=", count, I64(lanes)), [part, whole])
+
+
+def _mask(builder: ir.IRBuilder, count: Any, lanes: int) -> Any:
+    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, spread(builder, count, numbers.type))
+
+
+def _copy(builder: ir.IRBuilder, to: Any, source: Any, count: Any, format: Format) -> None:
+    count = builder.select(builder.icmp_signed("<", count, I64(0)), I64(0), count)
+    cgutils.raw_memcpy(builder, to, source, count, format.size)
+
+
+def _read(builder: ir.IRBuilder, address: Any, format: Format, lanes: int, count: Any) -> Any:
+    computed = ir.VectorType(element_ir(format.computed), lanes)
+    if format == ABSENT:
+        return computed(None)
+    if format == TAGGED:
+        plain, tag = split_tag(builder, address)
+
+        def case(format: Format) -> Callable[[], Any]:
+            return lambda: resize(builder, _read(builder, plain, format, lanes, count), computed)
+
+        return _cases(builder, tag, [case(format) for format in TAGS])
+
+    stored = ir.VectorType(element_ir(format.stored), lanes)
+    address = builder.bitcast(address, stored.as_pointer())
+
+    def part() -> Any:
+        if TARGET.has_masks:
+            name, mask = f"llvm.masked.load.{suffix(stored)}.p0", _mask(builder, count, lanes)
+            return call(builder, name, stored, address, I32(1), mask, stored(None))
+        room = cgutils.alloca_once_value(builder, stored(None))
+        _copy(builder, room, address, count, format)
+        return builder.load(room)
+
+    values = _whole_or_part(builder, count, lanes, lambda: builder.load(address, align=1), part)
+    return widen(builder, values, format)
+
+
+def _write(builder: ir.IRBuilder, address: Any, format: Format, values: Any, count: Any) -> None:
+    if format == ABSENT:
+        return
+    if format == TAGGED:
+        plain, tag = split_tag(builder, address)
+
+        def case(format: Format) -> Callable[[], Any]:
+            return lambda: _write(builder, plain, format, values, count)
+
+        _cases(builder, tag, [case(format) for format in TAGS if format.computed == types.float32])
+        return
+
+    stored = narrow(builder, values, format)
+    address, lanes = builder.bitcast(address, stored.type.as_pointer()), stored.type.count
+
+    def whole() -> None:
+        builder.store(stored, address, align=1)
+
+    def part() -> None:
+        if TARGET.has_masks:
+            name = f"llvm.masked.store.{suffix(stored.type)}.p0"
+            call(builder, name, ir.VoidType(), stored, address, I32(1), _mask(builder, count, lanes))
+        else:
+            _copy(builder, address, cgutils.alloca_once_value(builder, stored), count, format)
+
+    _whole_or_part(builder, count, lanes, whole, part)
+
+
+@operation
+def load(_: Any, source: Any, count: Any = None, lanes: Any = None) -> Definition:
+    """Read a vector, widened for computing. Lanes from `count` on are zero, and are not read."""
+    result = Vector(source.to.computed, literal(lanes, LANES), source.shape)
+    is_counted = isinstance(count, types.Integer)
+
+    def emit(builder: ir.IRBuilder, address: Any, count: Any, _: Any) -> Any:
+        return _read(builder, address, source.to, result.lanes, count if is_counted else None)
+
+    return each(result, given(source, count, lanes), emit)
+
+
+@operation
+def store(_: Any, destination: Any, values: Any, count: Any = None) -> Definition:
+    """Write a vector, or its first `count` lanes, rounded to the pointer's format."""
+    is_counted = isinstance(count, types.Integer)
+
+    def emit(builder: ir.IRBuilder, address: Any, x: Any, count: Any) -> None:
+        _write(builder, address, destination.to, x, count if is_counted else None)
+
+    return each(types.void, given(destination, values, count), emit)
+
+
+@operation
+def broadcast(_: Any, source: Any) -> Definition:
+    """Read one number into every lane."""
+    result = Vector(source.to.computed, LANES, source.shape)
+
+    def emit(builder: ir.IRBuilder, address: Any) -> Any:
+        value = builder.extract_element(_read(builder, address, source.to, 1, None), I32(0))
+        return spread(builder, value, result.cell)
+
+    return each(result, (source,), emit)
+
+
+@operation
+def prefetch(_: Any, source: Any, level: Any = None) -> Definition:
+    """Start fetching a line into the cache of `level` 1 or 2. Any address is harmless."""
+
+    def emit(builder: ir.IRBuilder, address: Any, _: Any) -> None:
+        if source.to == TAGGED:
+            address = split_tag(builder, address)[0]
+        if source.to != ABSENT:
+            read, locality, data = I32(0), I32(4 - literal(level)), I32(1)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, locality, data)
+
+    return each(types.void, given(source, level), emit)
+
+
+@infer_global(operator.getitem)
+@infer_global(operator.setitem)
+class _Indexing(AbstractTemplate):
+    """`pointer[i]` reads or writes one number or one record."""
+
+    def generic(self, args: Any, _: Any) -> Any:
+        if not isinstance(args[0], Pointer):
+            return None
+        item = getattr(args[0].to, "computed", args[0].to)
+        if len(args) == 2:
+            return item(args[0], types.int64)
+        return types.void(args[0], types.int64, item if isinstance(args[0].to, Format) else args[2])
+
+
+@lower_builtin(operator.getitem, Pointer, types.Integer)
+def _get(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    to = signature.args[0].to
+    address = advance(builder, builder.extract_value(args[0], 0), to, args[1])
+    if isinstance(to, Format):
+        return builder.extract_element(_read(builder, address, to, 1, None), I32(0))
+    return builder.load(builder.bitcast(address, context.get_value_type(to).as_pointer()))
+
+
+@lower_builtin(operator.setitem, Pointer, types.Integer, types.Any)
+def _set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    to = signature.args[0].to
+    address = advance(builder, builder.extract_value(args[0], 0), to, args[1])
+    if isinstance(to, Format):
+        _write(builder, address, to, spread(builder, args[2], ir.VectorType(args[2].type, 1)), None)
+    else:
+        record = as_declared(context, builder, args[2], signature.args[2])
+        builder.store(record, builder.bitcast(address, record.type.as_pointer()))
+    return context.get_dummy_value()

@@ -1,0 +1,74 @@
+"""Python's operators on vectors. Scalars spread over lanes, and `>>` shifts in zeros.
+
+Floats follow IEEE 754 with no fast-math, so a result does not depend on how LLVM arranged a loop.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, type_callable
+
+from .datatypes import Vector, each, like, spread
+
+_ARITHMETIC = {  # operator: the instruction for floats, and for integers
+    "add": ("fadd", "add"),
+    "sub": ("fsub", "sub"),
+    "mul": ("fmul", "mul"),
+    "truediv": ("fdiv", "sdiv"),
+    "and": ("and_", "and_"),
+    "or": ("or_", "or_"),
+    "xor": ("xor", "xor"),
+    "lshift": ("shl", "shl"),
+    "rshift": ("lshr", "lshr"),
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+def _define(name: str, emit: Callable[..., Any], element: types.Type | None = None) -> None:
+    function = getattr(operator, f"__{name}__")
+
+    def typer(a: types.Type, b: types.Type) -> Vector | None:
+        vectors = [operand for operand in (a, b) if isinstance(operand, Vector)]
+        if not vectors:
+            return None
+        return like(vectors[0], a, b).of(element or vectors[0].element)
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        vector = next(operand for operand in signature.args if isinstance(operand, Vector))
+        is_float = isinstance(vector.element, types.Float)
+
+        def cell(builder: ir.IRBuilder, *pair: Any) -> Any:
+            return emit(builder, is_float, *(spread(builder, x, vector.cell) for x in pair))
+
+        _, codegen = each(signature.return_type, signature.args, cell)
+        return codegen(context, builder, signature, values)
+
+    type_callable(function)(lambda _: typer)
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(function, *operands)(lower)
+
+
+def _arithmetic(for_floats: str, for_integers: str) -> Callable[..., Any]:
+    def emit(builder: ir.IRBuilder, is_float: bool, a: Any, b: Any) -> Any:
+        return getattr(builder, for_floats if is_float else for_integers)(a, b)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: ir.IRBuilder, is_float: bool, a: Any, b: Any) -> Any:
+        if not is_float:
+            return builder.icmp_signed(symbol, a, b)
+        return (builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered)(symbol, a, b)
+
+    return emit
+
+
+for _name, _instructions in _ARITHMETIC.items():
+    _define(_name, _arithmetic(*_instructions))
+    _define(f"i{_name}", _arithmetic(*_instructions))
+for _name, _symbol in _COMPARISONS.items():
+    _define(_name, _comparison(_symbol), types.boolean)

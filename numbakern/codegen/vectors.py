@@ -1,0 +1,220 @@
+"""Operations on vectors, beyond Python's operators. Each has a portable form.
+
+Arguments named `format`, `lanes`, `rows`, `columns` and `distance` are compile-time constants.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from . import formats
+from .datatypes import (
+    I32,
+    Definition,
+    Vector,
+    call,
+    each,
+    like,
+    resize,
+    shuffle,
+    spread,
+    suffix,
+)
+from .target import LANES, TARGET
+
+operation = intrinsic(prefer_literal=True)
+
+
+def literal(argument: Any, default: int = 1) -> int:
+    """The value of a compile-time argument that may have been left out."""
+    if isinstance(argument, types.IntegerLiteral):
+        return int(argument.literal_value)
+    if argument is None or isinstance(argument, (types.Omitted, types.NoneType)):
+        return default
+    raise TypeError(f"expected a compile-time integer, got {argument}")
+
+
+def given(*arguments: Any) -> tuple[types.Type, ...]:
+    """Argument types for a signature, with those that were left out marked so."""
+    return tuple(types.Omitted(None) if argument is None else argument for argument in arguments)
+
+
+def _first_vector(*operands: types.Type) -> Vector:
+    return like(next(x for x in operands if isinstance(x, Vector)), *operands)
+
+
+@operation
+def fill(_: Any, value: Any, format: Any, lanes: Any = None) -> Definition:
+    """A vector with `value` in every lane."""
+    result = Vector(format.instance_type.computed, literal(lanes, LANES))
+    return each(result, given(value, format, lanes), lambda b, x, *_: spread(b, x, result.cell))
+
+
+@operation
+def repeat(_: Any, values: Any, rows: Any, columns: Any) -> Definition:
+    """Broadcast a vector, a row or a column to a whole tile."""
+    result = Vector(values.element, values.lanes, (literal(rows), literal(columns)))
+    return each(result, (values, rows, columns), lambda _, x, *__: x)
+
+
+@operation
+def lane_numbers(_: Any) -> Definition:
+    """0, 1, 2, ... as int32."""
+    result = Vector(types.int32, LANES)
+    return each(result, (), lambda _: ir.Constant(result.cell, list(range(LANES))))
+
+
+@operation
+def convert(_: Any, values: Any, format: Any) -> Definition:
+    """The same numbers in the type that `format` is computed in. Not for float to integer."""
+    result = values.of(format.instance_type.computed)
+    return each(result, (values, format), lambda b, x, _: resize(b, x, result.cell))
+
+
+@operation
+def reinterpret(_: Any, values: Any, format: Any) -> Definition:
+    """The same bits, read as another type of the same size."""
+    result = values.of(format.instance_type.computed)
+    return each(result, (values, format), lambda b, x, _: b.bitcast(x, result.cell))
+
+
+@operation
+def round_to(_: Any, values: Any, format: Any) -> Definition:
+    """What storing in `format` and loading again would give."""
+
+    def emit(builder: ir.IRBuilder, x: Any, _: Any) -> Any:
+        stored = formats.narrow(builder, x, format.instance_type)
+        return formats.widen(builder, stored, format.instance_type)
+
+    return each(values, (values, format), emit)
+
+
+@operation
+def where(_: Any, condition: Any, a: Any, b: Any) -> Definition:
+    result = like(_first_vector(a, b), condition)
+
+    def emit(builder: ir.IRBuilder, test: Any, *choices: Any) -> Any:
+        return builder.select(test, *(spread(builder, x, result.cell) for x in choices))
+
+    return each(result, (condition, a, b), emit)
+
+
+def _unary(name: str, values: Vector) -> Definition:
+    name = f"llvm.{name}.{suffix(values.cell)}"
+    return each(values, (values,), lambda builder, x: call(builder, name, x.type, x))
+
+
+@operation
+def sqrt(_: Any, values: Any) -> Definition:
+    return _unary("sqrt", values)
+
+
+@operation
+def absolute(_: Any, values: Any) -> Definition:
+    return _unary("fabs", values)
+
+
+def _extreme(symbol: str, a: Any, b: Any) -> Definition:
+    result = _first_vector(a, b)
+
+    def emit(builder: ir.IRBuilder, *pair: Any) -> Any:
+        x, y = (spread(builder, value, result.cell) for value in pair)
+        keep = builder.or_(builder.fcmp_ordered(symbol, x, y), builder.fcmp_unordered("uno", x, x))
+        return builder.select(keep, x, y)
+
+    return each(result, (a, b), emit)
+
+
+@operation
+def maximum(_: Any, a: Any, b: Any) -> Definition:
+    """The larger float, or NaN if either is."""
+    return _extreme(">", a, b)
+
+
+@operation
+def minimum(_: Any, a: Any, b: Any) -> Definition:
+    """The smaller float, or NaN if either is."""
+    return _extreme("<", a, b)
+
+
+def emit_multiply_add(builder: ir.IRBuilder, a: Any, b: Any, c: Any) -> Any:
+    if TARGET.has_fma:
+        return call(builder, f"llvm.fma.{suffix(c.type)}", c.type, a, b, c)
+    return builder.fadd(builder.fmul(a, b), c)
+
+
+@operation
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Definition:
+    """a * b + c, rounded once where the CPU can."""
+    result = _first_vector(a, b, c)
+
+    def emit(builder: ir.IRBuilder, *values: Any) -> Any:
+        return emit_multiply_add(builder, *(spread(builder, x, result.cell) for x in values))
+
+    return each(result, (a, b, c), emit)
+
+
+@operation
+def swap(_: Any, values: Any, distance: Any) -> Definition:
+    """Exchange each lane with the one `distance` away, a power of two."""
+    order = [lane ^ literal(distance) for lane in range(values.lanes)]
+    return each(values, (values, distance), lambda b, x, _: shuffle(b, x, x, order))
+
+
+@operation
+def every(_: Any, values: Any, distance: Any) -> Definition:
+    """Lanes 0, distance, 2 * distance, ..."""
+    order = range(0, values.lanes, literal(distance))
+    result = Vector(values.element, len(order), values.shape)
+    return each(result, (values, distance), lambda b, x, _: shuffle(b, x, x, order))
+
+
+def _fold(builder: ir.IRBuilder, vectors: list[Any]) -> tuple[list[Any], list[int]]:
+    """Sum the lanes of each vector. Returns vectors of sums, and where each input's sum lies.
+
+    Two vectors that are halved share one register for the next round, so the work is about one
+    addition a vector, not one a round. Every sum adds its lanes in the same order.
+    """
+    lanes = vectors[0].type.count
+    places = [index * lanes for index in range(len(vectors))]
+    width = lanes // 2
+    while width:
+        # Lanes whose `width` bit is clear fold the first vector, and the others the second.
+        low = [lane + lanes - width if lane & width else lane for lane in range(lanes)]
+        high = [lane + width for lane in low]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [
+            builder.fadd(shuffle(builder, a, b, low), shuffle(builder, a, b, high))
+            for a, b in pairs
+        ]
+        places = [at // lanes // 2 * lanes + at % lanes + at // lanes % 2 * width for at in places]
+        width //= 2
+    return vectors, places
+
+
+@operation
+def total(_: Any, values: Any) -> Definition:
+    """The sum of a float vector's lanes."""
+
+    def emit(builder: ir.IRBuilder, x: Any) -> Any:
+        return builder.extract_element(_fold(builder, [x])[0][0], I32(0))
+
+    return each(values.element, (values,), emit)
+
+
+@operation
+def totals(_: Any, tile: Any) -> Definition:
+    """One vector with a lane for each cell of a float tile, column after column: its sum."""
+    result = Vector(tile.element, tile.shape[0] * tile.shape[1])
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        vectors, places = _fold(builder, cgutils.unpack_tuple(builder, args[0]))
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return cgutils.pack_array(builder, [shuffle(builder, vectors[0], vectors[0], places)])
+
+    return result(tile), codegen

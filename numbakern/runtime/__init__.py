@@ -1,0 +1,1 @@
+"""The boundary with torch: checked addresses of tensors, threads and scratch memory. Internal."""

@@ -1,0 +1,48 @@
+"""Working memory for one call."""
+
+import numpy as np
+
+from ..codegen import CACHE_LINE
+
+# Fresh pages cost more than a small layer's maths, so one modest buffer is kept between calls.
+KEPT_BYTES = 48 << 20
+# For one chunk of tokens. Each chunk reads the weights again, so larger ones are faster.
+BUDGET_BYTES = 192 << 20
+
+
+class Scratch:
+    """Uninitialised memory at `address`, on a cache line, for one caller at a time."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._memory = np.empty(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages
+        self.address = aligned(self._memory.ctypes.data)
+
+
+_kept: list[Scratch] = []
+
+
+def aligned(size: int) -> int:
+    return -(-size // CACHE_LINE) * CACHE_LINE
+
+
+def borrow(size: int) -> Scratch:
+    try:
+        scratch = _kept.pop()  # atomic, so no two threads get the same one
+    except IndexError:
+        return Scratch(size)
+    if scratch.size >= size:
+        return scratch
+    del scratch
+    return Scratch(size)
+
+
+def give_back(scratch: Scratch) -> None:
+    if scratch.size <= KEPT_BYTES:
+        _kept[:] = [scratch]
+
+
+def chunk_size(tokens: int, bytes_per_token: int) -> int:
+    """How many tokens to take at a time: equal shares, each within the budget."""
+    chunks = -(-tokens // max(BUDGET_BYTES // bytes_per_token, 1))
+    return -(-tokens // chunks)

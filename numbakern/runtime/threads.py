@@ -1,0 +1,48 @@
+"""The one place that knows about threads.
+
+Kernels run on torch's own pool, through its stable C function `torch_parallel_for`. So they follow
+`torch.set_num_threads` and never compete with a second pool, and Numba's threading layers, which
+change global settings and do not survive a fork, are never started.
+"""
+
+import ctypes
+import os
+from pathlib import Path
+
+import torch
+
+# Waking the pool takes a few microseconds: about as long as one core needs for this many bytes.
+MIN_PARALLEL_BYTES = 1 << 16
+
+
+def _find_pool() -> int:
+    libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
+    # Some distributions keep torch's libraries elsewhere; then its extension leads to them.
+    for path in (*libraries, torch._C.__file__):
+        try:
+            function = ctypes.CDLL(str(path)).torch_parallel_for
+        except (OSError, AttributeError):
+            continue
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
+    raise ImportError(f"numbakern needs torch 2.10 or later, but found {torch.__version__}")
+
+
+_POOL = _find_pool()
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def pool(work_bytes: int = MIN_PARALLEL_BYTES) -> int:
+    """The pool to launch on, or 0 for the calling thread alone.
+
+    A forked child works alone: it lacks its parent's threads, and OpenMP would wait for them.
+    """
+    return _POOL if work_bytes >= MIN_PARALLEL_BYTES and not _forked else 0

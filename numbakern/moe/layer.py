@@ -1,0 +1,203 @@
+"""`MoEFeedForward`, and the module that holds its experts."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..quantized.linear import Int8Linear, check_size
+from ..quantized.weights import Int8Module, is_int8, quantize
+from ..runtime import operators
+from .activations import check_activation
+from .experts import MAX_EXPERTS, Experts, check_limits
+from .functional import apply_experts
+from .routing import route
+
+
+class Int8Experts(Int8Module):
+    """A layer's experts, as buffers named like the fields of `Experts`."""
+
+    def __init__(
+        self,
+        experts: Experts,
+        activation: str = "silu",
+        limit: float | None = None,
+        activation_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_activation(activation, limit)
+        is_int8(activation_dtype)
+        self.activation, self.limit, self.activation_dtype = activation, limit, activation_dtype
+        self.shard: Any = None  # set by shard_experts
+        for name, tensor in zip(Experts._fields, experts, strict=True):
+            self.register_buffer(name, tensor)
+
+    def tensors(self) -> Experts:
+        buffers: Any = self._buffers  # much quicker than nine look-ups through nn.Module
+        return Experts(*[buffers[name] for name in Experts._fields])
+
+    def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        x, options = operators.autocast(x), (self.activation, self.limit, self.activation_dtype)
+        if self.shard is None:
+            return apply_experts(x, indices, weights, self.tensors(), *options, x.dtype)
+        x, weights = self.shard.enter(x), self.shard.enter(weights)
+        partial = apply_experts(x, indices, weights, self.tensors(), *options, torch.float32)
+        return self.shard.leave(partial).to(x.dtype)  # type: ignore[no-any-return]
+
+    def extra_repr(self) -> str:
+        experts, inner, dim = self.tensors().w1.shape
+        return (
+            f"{experts} x ({dim} -> {inner} -> {dim}), activation={self.activation}, "
+            f"activation_dtype={self.activation_dtype}"
+        )
+
+
+class ConditionalFeedForward(Int8Experts):
+    """gpt-fast's `cond_ffn`."""
+
+    def forward(self, x: Tensor, expert_indices: Tensor) -> Tensor:
+        """Each chosen expert's unweighted output: x [T, D] and indices [T, A] give [T, A, D]."""
+        if not all(isinstance(tensor, Tensor) for tensor in (x, expert_indices)):
+            raise TypeError("x and expert_indices must be tensors")
+        if x.dim() == 0 or expert_indices.dim() != x.dim() or x.shape[:-1] != expert_indices.shape[:-1]:
+            raise ValueError(
+                f"x has shape {list(x.shape)} and expert_indices {list(expert_indices.shape)}, "
+                "but they must be [tokens, dim] and [tokens, experts for each]"
+            )
+        copies, indices = x.unsqueeze(-2).expand(*expert_indices.shape, -1), expert_indices[..., None]
+        return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
+
+
+class MoEFeedForward(nn.Module):
+    """An int8 mixture-of-experts layer, with the state dict of gpt-fast's.
+
+    The input is [..., dim] in bfloat16, float16 or float32, and the output has its shape and
+    dtype. The router works in float32, and ties go to the lower expert. Gradients reach the input
+    and a float gate. `renormalize=False` keeps the chosen experts' softmax weights as they are;
+    `activation`, `limit` and `activation_dtype` are those of `fused_experts`.
+
+    The constructor makes a layer of zeros for `load_state_dict` to fill, with either kind of gate.
+
+    >>> w1, w2, w3 = torch.randn(8, 32, 16), torch.randn(8, 16, 32), torch.randn(8, 32, 16)
+    >>> layer = MoEFeedForward.from_float(torch.randn(8, 16), w1, w2, w3, 2)
+    >>> layer(torch.randn(3, 16)).shape
+    torch.Size([3, 16])
+    """
+
+    gate: nn.Module
+
+    def __init__(
+        self,
+        dim: int,
+        intermediate_size: int,
+        num_experts: int,
+        num_activated_experts: int,
+        *,
+        renormalize: bool = True,
+        activation: str = "silu",
+        limit: float | None = None,
+        activation_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_size("dim", dim)
+        check_size("intermediate_size", intermediate_size)
+        check_size("num_experts", num_experts, MAX_EXPERTS)
+        check_size("num_activated_experts", num_activated_experts, num_experts)
+        check_limits(num_experts, intermediate_size, dim, num_activated_experts)
+        self.dim, self.intermediate_size, self.num_experts = dim, intermediate_size, num_experts
+        self.num_activated_experts, self.renormalize = num_activated_experts, renormalize
+        self.gate = _float_gate(torch.zeros(num_experts, dim))
+        up, down = (num_experts, intermediate_size, dim), (num_experts, dim, intermediate_size)
+        codes = [torch.zeros(shape, dtype=torch.int8) for shape in (up, down, up)]
+        scales = [torch.ones(shape[:2], dtype=torch.float32) for shape in (up, down, up)]
+        self.cond_ffn = ConditionalFeedForward(Experts(*codes, *scales), activation, limit, activation_dtype)
+
+    @classmethod
+    def from_float(
+        cls,
+        gate: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        w3: Tensor,
+        num_activated_experts: int,
+        **options: Any,
+    ) -> Self:
+        """Quantise w1, w3 [E, I, D] and w2 [E, D, I], a few rows at a time. `gate` [E, D] is copied."""
+        if not isinstance(gate, Tensor) or not gate.is_floating_point():
+            raise TypeError("gate must be a float tensor of shape [experts, dim]")
+        layer = cls._empty_like(gate, w1, w2, w3, num_activated_experts, options)
+        dtype = torch.float32 if gate.dtype is torch.float64 else gate.dtype
+        layer.gate = _float_gate(gate.detach().to("cpu", dtype, copy=True))
+        for number, weight in zip("123", (w1, w2, w3), strict=True):
+            layer._adopt(number, *quantize(weight, f"w{number}"))
+        return layer
+
+    @classmethod
+    def from_module(cls, layer: Any, **options: Any) -> Self:
+        """Convert a gpt-fast style layer. Its gate and int8 experts are shared, not copied."""
+        try:
+            gate, source = layer.gate, layer.cond_ffn
+            weights = (source.w1, source.w2, source.w3)
+            new = cls._empty_like(gate.weight, *weights, layer.num_activated_experts, options)
+            for number, weight in zip("123", weights, strict=True):
+                if weight.dtype is torch.int8:
+                    new._adopt(number, weight, getattr(source, f"scales{number}"))
+                else:
+                    new._adopt(number, *quantize(weight, f"cond_ffn.w{number}"))
+            if gate.weight.dtype is torch.int8:
+                gate = Int8Linear._sharing(gate.weight, gate.scales, getattr(gate, "bias", None), None)
+        except AttributeError as error:
+            raise TypeError(
+                f"layer is not built like gpt-fast's ({error}); pass its tensors to from_float"
+            ) from None
+        new.gate = gate
+        return new.train(layer.training)
+
+    @classmethod
+    def _empty_like(
+        cls, gate: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, chosen: int, options: dict[str, Any]
+    ) -> Self:
+        if not isinstance(w1, Tensor) or w1.dim() != 3:
+            raise ValueError("w1 must be a tensor of shape [experts, inner, dim]")
+        experts, inner, dim = w1.shape
+        for name, tensor, shape in (
+            ("gate", gate, [experts, dim]),
+            ("w2", w2, [experts, dim, inner]),
+            ("w3", w3, [experts, inner, dim]),
+        ):
+            if not isinstance(tensor, Tensor) or list(tensor.shape) != shape:
+                raise ValueError(f"{name} must be a tensor of shape {shape}, to go with w1")
+        with torch.device("meta"):
+            return cls(dim, inner, experts, chosen, **options)
+
+    def _adopt(self, number: str, codes: Tensor, scales: Tensor) -> None:
+        for name, tensor in ((f"w{number}", codes), (f"scales{number}", scales)):
+            tensor = tensor.detach()
+            setattr(self.cond_ffn, name, tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Take on the checkpoint's kind of gate, before torch goes on to load the children."""
+        loaded, old = state_dict.get(f"{prefix}gate.weight"), self.gate
+        if isinstance(loaded, Tensor) and type(old) in (nn.Linear, Int8Linear):
+            weight: Tensor = old.weight  # type: ignore[assignment]
+            if loaded.dtype is torch.int8 and type(old) is nn.Linear:
+                self.gate = Int8Linear(self.dim, self.num_experts, device=weight.device)
+            elif loaded.is_floating_point() and type(old) is Int8Linear:
+                self.gate = _float_gate(torch.zeros_like(weight, dtype=loaded.dtype))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, int64 [..., A] with the best first, and their float32 weights."""
+        return route(operators.autocast(x), self.gate, self.num_activated_experts, self.renormalize)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cond_ffn.weighted_sum(x, *self.route(x))
+
+    def extra_repr(self) -> str:
+        return f"num_activated_experts={self.num_activated_experts}, renormalize={self.renormalize}"
+
+
+def _float_gate(weight: Tensor) -> nn.Linear:
+    gate = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    gate.weight = nn.Parameter(weight)
+    return gate

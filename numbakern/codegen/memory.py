@@ -62,7 +62,7 @@ def _whole_or_part(
 
 
 def _mask(builder: ir.IRBuilder, count: Any, lanes: int) -> Any:
-    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))  # `count` is small here
     return builder.icmp_signed("<", numbers, spread(builder, count, numbers.type))
 
 

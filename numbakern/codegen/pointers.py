@@ -60,7 +60,9 @@ def untagged(_: Any, tagged: Any, format: Any) -> Definition:
 
 @operation
 def exists(_: Any, address: Any) -> Definition:
-    """Whether a pointer is other than null."""
+    """Whether a pointer is other than null. For an ABSENT buffer that is known when compiling."""
+    if address.to == ABSENT:
+        return each(types.boolean, (address,), lambda *_: cgutils.false_bit)
     return each(types.boolean, (address,), cgutils.is_not_null)
 
 

@@ -1,0 +1,81 @@
+"""Adagrad."""
+
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..codegen import inline, multiply_add, sqrt
+from .base import FusedOptimizer
+from .options import Options
+from .rule import Group, Rule
+from .state import dense_order, replacements, suits_kernel
+
+
+class Hyperparameters(NamedTuple):
+    lr: float
+    lr_decay: float
+    eps: float
+    weight_decay: float
+    negligible: float = 0.0  # the sum never decays
+
+
+def _read(group: Group) -> Hyperparameters:
+    return Hyperparameters(*(float(group[name]) for name in ("lr", "lr_decay", "eps", "weight_decay")))
+
+
+def _moments(group: Group) -> dict[str, float]:
+    return {"sum": group.get("initial_accumulator_value", 0)}
+
+
+@inline
+def _step_size(h: Any, step: float, is_new: int) -> Any:
+    return h.lr / (1 + (step - 1) * h.lr_decay)
+
+
+@inline
+def _adagrad(p: Any, g: Any, squares: Any, _: Any, __: Any, h: Any, step_size: float) -> Any:
+    squares = multiply_add(g, g, squares)
+    return multiply_add(-step_size, g / (sqrt(squares) + h.eps), p), squares, _, __
+
+
+ADAGRAD = Rule("Adagrad", Hyperparameters, _read, _moments, _step_size, _adagrad)
+
+
+class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
+    """`torch.optim.Adagrad`, in one pass over memory, with the options of `FusedAdam`."""
+
+    _rule, _torch_class = ADAGRAD, torch.optim.Adagrad
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        flags = {"maximize": maximize, "differentiable": differentiable}
+        super().__init__(params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags)
+        self._adopt(options)
+        for group in self.param_groups:  # torch has made their state, in the parameters' dtypes
+            self._start_sums(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if self.state:  # and not in the constructor
+            self._start_sums(param_group)
+
+    def _start_sums(self, group: Group) -> None:
+        """As in torch, sums start at the optimizer's initial value, whatever the group's is."""
+        settings = group | {"initial_accumulator_value": self.defaults["initial_accumulator_value"]}
+        for param in filter(suits_kernel, group["params"]):
+            self.state[param] = replacements(ADAGRAD, settings, param, {}, dense_order(param))

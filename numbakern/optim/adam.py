@@ -1,0 +1,140 @@
+"""Adam and AdamW."""
+
+from math import sqrt as scalar_sqrt
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..codegen import inline, maximum, multiply_add, sqrt
+from .base import FusedOptimizer
+from .foreign import refuse_foreign_arguments
+from .options import Options
+from .rule import SMALLEST_NORMAL, Group, Rule
+
+
+class Hyperparameters(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    shrink: float  # decoupled decay
+    amsgrad: float
+    negligible: float
+
+
+def _read(group: Group) -> Hyperparameters:
+    lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
+    beta1, beta2 = map(float, group["betas"])
+    coupled, shrink = (0.0, 1 - lr * decay) if group.get("decoupled_weight_decay") else (decay, 1.0)
+    # A moment this small changes nothing, as long as eps is far above its root of 1e-19.
+    negligible = SMALLEST_NORMAL if eps >= 1e-12 else 0.0
+    return Hyperparameters(lr, beta1, beta2, eps, coupled, shrink, bool(group.get("amsgrad")), negligible)
+
+
+def _moments(group: Group) -> dict[str, float]:
+    return {"exp_avg": 0, "exp_avg_sq": 0} | ({"max_exp_avg_sq": 0} if group.get("amsgrad") else {})
+
+
+@inline
+def _correct_bias(h: Any, step: float, is_new: int) -> Any:
+    return h.lr / (1 - h.beta1**step), 1 / scalar_sqrt(1 - h.beta2**step)
+
+
+@inline
+def _adam(p: Any, g: Any, m: Any, v: Any, v_max: Any, h: Any, corrections: Any) -> Any:
+    step_size, v_correction = corrections
+    m = multiply_add(h.beta1, m, (1 - h.beta1) * g)
+    v = multiply_add(h.beta2, v, (1 - h.beta2) * g * g)
+    v_max = maximum(v_max, v) if h.amsgrad else v
+    direction = m / multiply_add(sqrt(v_max), v_correction, h.eps)
+    return multiply_add(-step_size, direction, p * h.shrink), m, v, v_max
+
+
+ADAM = Rule("Adam", Hyperparameters, _read, _moments, _correct_bias, _adam, takes_sparse=False)
+
+
+class FusedAdam(FusedOptimizer, torch.optim.Adam):
+    """`torch.optim.Adam`, in one pass over memory. Weight decay is torch's: added to the gradient.
+
+    `fused` and `foreach` are accepted and change nothing. Every fused optimizer also takes:
+
+    Args:
+        max_grad_norm: clip by the norm of all gradients, which are read once more and not written.
+        skip_nonfinite: skip a step whose gradients hold inf or NaN.
+        master_weights: train 16-bit parameters in float32, with float32 moments.
+        stochastic_rounding: round bfloat16 parameters and moments without bias.
+        state_dtype: the moments' dtype: bfloat16, float32 or float64.
+        seed: of the rounding noise.
+        shard_group: the process group whose ranks each hold some of the parameters, as in ZeRO.
+
+    >>> weight = torch.nn.Parameter(torch.ones(3))
+    >>> optimizer = FusedAdam([weight], lr=0.1)
+    >>> weight.sum().backward()
+    >>> optimizer.step()
+    >>> weight.data
+    tensor([0.9000, 0.9000, 0.9000])
+    """
+
+    _rule, _torch_class = ADAM, torch.optim.Adam
+
+    @refuse_foreign_arguments
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        self._adopt(options)
+
+
+class FusedAdamW(FusedOptimizer, torch.optim.AdamW):
+    """`torch.optim.AdamW`, in one pass over memory, with the options of `FusedAdam`."""
+
+    _rule, _torch_class = ADAM, torch.optim.AdamW
+
+    @refuse_foreign_arguments
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        flags = {"maximize": maximize, "capturable": capturable, "differentiable": differentiable}
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **flags)
+        self._adopt(options)

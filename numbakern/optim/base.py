@@ -1,0 +1,145 @@
+"""What all the fused optimizers share: the step, and saving and loading."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from ..runtime.interrupts import uninterrupted
+from . import loading, options
+from .fallback import torch_update
+from .kernels import update_kernel
+from .members import Member
+from .norm import grad_norm
+from .plan import Plan
+from .rule import Group, Rule
+
+_grad_of = attrgetter("grad")
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass names its rule, and inherits from torch's optimizer of that rule as well."""
+
+    _rule: ClassVar[Rule]
+    _torch_class: ClassVar[type[torch.optim.Optimizer]]
+
+    grad_norm: Tensor | None = None
+    """The last step's gradient norm before clipping, if `max_grad_norm` or `skip_nonfinite` is set."""
+
+    _shard_group: Any = None
+    _plan: Plan | None = None
+    _in_backward: Any = None  # the handle of step_in_backward
+
+    def _adopt(self, given: options.Options) -> None:
+        """Take on our options, once torch's constructor has made the groups."""
+        chosen = options.chosen(given)
+        for group in self.param_groups:
+            options.check(group)
+        options.guard([chosen | group for group in self.param_groups])
+        self.defaults.update(chosen)
+        self._shard_group = given.get("shard_group", self._shard_group)
+        for group in self.param_groups:
+            group.update(chosen | group)
+            # ZeRO copies our arguments into its groups and ours back. A process group in either
+            # would keep its state dict from being saved.
+            if "shard_group" in group:
+                group["shard_group"] = None
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. On bad input, raise and change nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._in_backward is not None:
+            self._in_backward.finish_step()
+        params = [param for group in self.param_groups for param in group["params"]]
+        self._plan = self._update(params, self._members, self._plan)
+        return loss
+
+    def _members(self) -> list[Member]:
+        listed = [(param, n) for n, group in enumerate(self.param_groups) for param in group["params"]]
+        return [Member(*pair, number) for number, pair in enumerate(listed)]
+
+    def _update(self, params: list[Tensor], members: Callable[[], Sequence[Member]], plan: Plan | None) -> Plan:
+        """Update `params`, by `plan` if it still holds. Returns the plan to try next time."""
+        groups, grads = self.param_groups, list(map(_grad_of, params))
+        guard = options.guard(groups)
+        if plan is None or not plan.refresh(groups, params, grads, self.state):
+            plan = Plan(self._rule, groups, members(), self.state)
+        clip, is_finite = 1.0, True
+        if guard.max_grad_norm is not None or guard.skip_nonfinite:
+            options.check(guard._asdict())
+            norm, is_finite = grad_norm(plan, params, self._shard_group)
+            dtype = torch.float64 if params and params[0].dtype is torch.float64 else torch.float32
+            self.grad_norm = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype)
+            if guard.max_grad_norm is not None:
+                clip = min(guard.max_grad_norm / (norm + 1e-6), 1.0)  # NaN stays, as in torch
+        if is_finite or not guard.skip_nonfinite:
+            self._carry_out(plan, clip)
+        plan.release()
+        return plan
+
+    def _carry_out(self, plan: Plan, clip: float) -> None:
+        def arguments(number: int) -> tuple[Any, float]:
+            group = self.param_groups[number]
+            return array("d", self._rule.read(group)), -clip if group["maximize"] else clip
+
+        # Whatever can fail comes first: reading hyperparameters, compiling, and torch's update.
+        batched = [arguments(launch.group_number) for launch in plan.launches]
+        alone = [arguments(work.member.group_number) for work in plan.alone]
+        for work in plan.alone:
+            _ = update_kernel(work.variant).address
+        if plan.for_torch:
+            torch_update(self, self._rule, plan.for_torch, clip)
+        increment_version(plan.changed)  # or autograd would not notice that they were written
+        with uninterrupted() if plan.new_state or plan.alone else nullcontext():
+            for param, new_state in plan.new_state:
+                self.state[param].update(new_state)
+            for launch, values in zip(plan.launches, batched, strict=True):
+                launch.batch.update(*values)
+            for work, values in zip(plan.alone, alone, strict=True):
+                work.update_alone(*values)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            options.check(param_group)
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's state dict. A group that uses our options also holds them, and a format number."""
+
+        def stamp(_: Any, state_dict: dict[str, Any]) -> None:
+            for group in state_dict["param_groups"]:
+                if "shard_group" in group:
+                    group["shard_group"] = None
+                if group.keys() & options.DEFAULTS.keys():
+                    group[options.FORMAT_KEY] = options.FORMAT_VERSION
+
+        with self.register_state_dict_post_hook(stamp, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load ours or torch's. One that does not fit raises ValueError, and changes nothing."""
+        state: dict[Any, Any] = {}
+
+        # As hooks, these run after the user's own pre-hooks and before their post-hooks.
+        def check(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+            groups, loaded = loading.load(self._rule, self.param_groups, state_dict)
+            state.update(loaded)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shard_group": self._shard_group}

@@ -1,0 +1,123 @@
+"""`step_in_backward`: update each parameter as its gradient arrives, and free the gradient."""
+
+import gc
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import options, shards
+from .base import FusedOptimizer
+from .convert import unwrap
+from .members import Member
+from .plan import Plan
+
+_NO_SCALER = (
+    "step_in_backward cannot work with GradScaler, which unscales only after the backward pass; "
+    "remove one of them (bfloat16 needs no scaler)"
+)
+
+
+def _loss_is_scaled() -> bool:
+    """Whether this backward pass began at a product, while a GradScaler is in use.
+
+    A scaler first meets the optimizer in its `step`, when the damage would be done.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.autograd.backward.__code__:
+        frame = frame.f_back
+    roots = frame.f_locals["tensors"] if frame else ()
+    if not any(type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0" for root in roots):
+        return False
+    gc.collect()
+    return any(issubclass(type(o), torch.amp.GradScaler) and o._scale is not None for o in gc.get_objects())
+
+
+class InBackward:
+    """The handle that `step_in_backward` returns."""
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        self._optimizer = optimizer
+        self._plans: dict[int, Plan] = {}
+        self._hooks: dict[int, Any] = {}
+        self._updated: set[int] = set()
+        self._backward_is_over = False
+        self._is_unscaled = False
+        self._check_options()
+        self._hook_parameters()
+        optimizer._in_backward = self
+        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]  # to meet any scaler
+
+    def _check_options(self) -> None:
+        if options.guard(self._optimizer.param_groups) != options.Guard():
+            raise ValueError(
+                "max_grad_norm and skip_nonfinite need all gradients at once, which "
+                "step_in_backward never has; remove one of them"
+            )
+
+    def _hook_parameters(self) -> None:
+        listed: dict[int, list[Member]] = {}
+        for member in self._optimizer._members():
+            if member.param.requires_grad and id(member.param) not in self._hooks:
+                listed.setdefault(id(member.param), []).append(member)
+        if any(shards.placement(members[0].param) for members in listed.values()):
+            raise ValueError("step_in_backward would step before FSDP reduces the gradients; use step")
+        for key, members in listed.items():
+            hook = partial(self._on_gradient, members)
+            self._hooks[key] = members[0].param.register_post_accumulate_grad_hook(hook)
+
+    def _on_gradient(self, members: list[Member], param: Tensor) -> None:
+        try:
+            if self._backward_is_over or id(param) in self._updated:
+                raise RuntimeError(
+                    "a second backward pass reached the parameters before optimizer.step(); with "
+                    "step_in_backward gradients cannot accumulate, so sum the losses or remove it"
+                )
+            if not self._updated:
+                self._check_options()
+                if not self._is_unscaled and _loss_is_scaled():
+                    raise RuntimeError(_NO_SCALER)
+                self._is_unscaled = True
+                torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
+            plan = self._plans.get(id(param))
+            self._plans[id(param)] = self._optimizer._update([param] * len(members), lambda: members, plan)
+            self._updated.add(id(param))
+        finally:
+            param.grad = None
+
+    def _on_backward_end(self) -> None:
+        # Reentrant checkpointing runs a pass inside a node of the real one, which is not over.
+        self._backward_is_over = bool(self._updated) and torch._C._current_autograd_node() is None
+
+    def finish_step(self) -> None:
+        self._updated.clear()
+        self._backward_is_over = False
+        if vars(self._optimizer).pop("found_inf", None) is not None:
+            raise RuntimeError(_NO_SCALER)
+        self._hook_parameters()  # those that were added or unfrozen since
+
+    def remove(self) -> None:
+        """Go back to updating in `optimizer.step()`."""
+        for hook in self._hooks.values():
+            hook.remove()
+        if self._optimizer._in_backward is self:
+            del self._optimizer._in_backward, self._optimizer._step_supports_amp_scaling  # type: ignore[attr-defined]
+
+
+def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:
+    """Update each parameter during the backward pass, so that gradients never exist all at once.
+
+    Keep calling `optimizer.step()` and the scheduler after each backward pass, as before. Global
+    clipping, GradScaler and a second backward pass before `step()` raise. Returns a handle whose
+    `remove()` undoes this.
+    """
+    inner = unwrap(optimizer)
+    if not isinstance(inner, FusedOptimizer):
+        raise TypeError(f"optimizer is a {type(inner).__name__}; call numbakern.optim.fuse on it first")
+    if inner._in_backward is not None:
+        raise RuntimeError("this optimizer already steps in backward; remove that handle first")
+    if getattr(optimizer, "scaler", None) is not None:  # accelerate's
+        raise RuntimeError(_NO_SCALER)
+    return InBackward(inner)

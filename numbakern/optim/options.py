@@ -1,0 +1,87 @@
+"""The options that every fused optimizer adds to torch's.
+
+They live in the parameter groups, and only if they are set. So they are saved and copied with
+everything else, and an optimizer that uses none has exactly torch's state dict.
+"""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from .rule import Group
+
+FORMAT_KEY, FORMAT_VERSION = "numbakern_format", 1
+STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Options(TypedDict, total=False):
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    master_weights: bool
+    stochastic_rounding: bool
+    state_dtype: torch.dtype | None
+    seed: int
+    shard_group: Any
+
+
+class Precision(NamedTuple):
+    """The options that decide how a group's numbers are stored."""
+
+    master_weights: bool = False
+    stochastic_rounding: bool = False
+    state_dtype: torch.dtype | None = None
+    seed: int = 0
+
+
+class Guard(NamedTuple):
+    """The options that look at all gradients together."""
+
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+
+
+DEFAULTS = {**Precision._field_defaults, **Guard._field_defaults}
+
+
+def precision(group: Group) -> Precision:
+    return Precision._make([group.get(name, DEFAULTS[name]) for name in Precision._fields])
+
+
+def guard(groups: list[Group]) -> Guard:
+    found = {Guard(g.get("max_grad_norm"), g.get("skip_nonfinite", False)) for g in groups}
+    if len(found) > 1:
+        raise ValueError(
+            "max_grad_norm and skip_nonfinite cover all groups at once, but the groups differ; "
+            "pass them to the optimizer, not to one group"
+        )
+    return found.pop() if found else Guard()
+
+
+def check(values: Mapping[str, Any]) -> None:
+    """Check the options among a group's or a constructor's values."""
+    for name in ("skip_nonfinite", "master_weights", "stochastic_rounding"):
+        if values.get(name, False) not in (True, False):
+            raise TypeError(f"{name} is {values[name]!r}; use True or False")
+    norm = values.get("max_grad_norm")
+    if norm is not None and not (isinstance(norm, Real) and float(norm) > 0):
+        raise ValueError(f"max_grad_norm is {norm!r}; use a positive number, or None not to clip")
+    if values.get("state_dtype") not in STATE_DTYPES:
+        raise ValueError(
+            f"state_dtype is {values['state_dtype']!r}; use one of {STATE_DTYPES} "
+            "(float16 moments would underflow)"
+        )
+    if not isinstance(values.get("seed", 0), int):
+        raise TypeError(f"seed is {values['seed']!r}; use an integer")
+
+
+def chosen(options: Options) -> dict[str, Any]:
+    """The checked options that differ from their defaults, to be stored in groups."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected argument {name!r}; besides torch's there are {list(Options.__annotations__)}")
+    check(options)
+    found = {k: v for k, v in options.items() if k in DEFAULTS and v != DEFAULTS[k]}
+    if found.get("stochastic_rounding") or found.get("state_dtype") is torch.bfloat16:
+        found.setdefault("seed", 0)  # so that a resumed run draws the same noise
+    return found

@@ -1,0 +1,70 @@
+"""Stochastic gradient descent, with momentum."""
+
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..codegen import inline, multiply_add
+from .base import FusedOptimizer
+from .options import Options
+from .rule import SMALLEST_NORMAL, Group, Rule
+
+
+class Hyperparameters(NamedTuple):
+    lr: float
+    momentum: float
+    dampening: float
+    weight_decay: float
+    nesterov: float
+    negligible: float = SMALLEST_NORMAL
+
+
+def _read(group: Group) -> Hyperparameters:
+    numbers = [float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay")]
+    return Hyperparameters(*numbers, bool(group.get("nesterov")))
+
+
+def _moments(group: Group) -> dict[str, float]:
+    return {"momentum_buffer": 0} if group["momentum"] else {}
+
+
+@inline
+def _gradient_share(h: Any, step: float, is_new: int) -> Any:
+    return 1.0 if is_new or h.momentum == 0 else 1 - h.dampening  # torch starts at the gradient
+
+
+@inline
+def _sgd(p: Any, g: Any, velocity: Any, _: Any, __: Any, h: Any, share: float) -> Any:
+    velocity = multiply_add(h.momentum, velocity, share * g)
+    direction = multiply_add(h.momentum, velocity, g) if h.nesterov else velocity
+    return multiply_add(-h.lr, direction, p), velocity, _, __
+
+
+SGD = Rule("SGD", Hyperparameters, _read, _moments, _gradient_share, _sgd, counts_steps=False)
+
+
+class FusedSGD(FusedOptimizer, torch.optim.SGD):
+    """`torch.optim.SGD`, in one pass over memory, with the options of `FusedAdam`."""
+
+    _rule, _torch_class = SGD, torch.optim.SGD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        flags = {"maximize": maximize, "differentiable": differentiable}
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **flags)
+        self._adopt(options)

@@ -4,18 +4,20 @@ Numba types and lowers the function, and LLVM then optimises it once, for `TARGE
 back end is left out: it would optimise twice, and can only emit code for the host.
 """
 
+import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import codegen, compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
-from .datatypes import ADDRESS, I64
+from .datatypes import ADDRESS, I64, Definition
 from .records import record_type
 from .target import TARGET
 
@@ -25,11 +27,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A kernel's entry is `void (int64, int64, Job *)`, the callback type of torch's thread pool.
 # A Job is the index of the next task, the number of tasks, and then the kernel's record.
 ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, ADDRESS])
-
-
-def inline(function: Function) -> Function:
-    """Mark a function that kernels call. Its body is compiled as part of theirs."""
-    return cast(Function, njit(inline="always")(function))
 
 
 def job_record(task: Task) -> type:
@@ -43,6 +40,47 @@ class _UnoptimisedLibrary(codegen.AOTCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         """Left to `_optimise`."""
+
+
+@cache
+def _codegen() -> Any:
+    return codegen.AOTCPUCodegen("numbakern")
+
+
+def _lower_function(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.no_rewrites = flags.forceinline = True
+    flags.error_model = "numpy"  # no test for zero before each division
+    library = _UnoptimisedLibrary(_codegen(), function.__name__)
+    typing, context = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(typing, context, function, arguments, None, flags, {}, library)
+
+
+def inline(function: Function) -> Function:
+    """Mark a function that kernels call. Numba lowers it once, and LLVM copies it into callers."""
+    lowered = cache(partial(_lower_function, function))
+
+    def define(_: Any, *arguments: Any) -> Definition:
+        body = lowered(arguments)
+
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+            context.add_linking_libs([body.library])
+            return _call(context, builder, body.fndesc, values)
+
+        return body.signature, emit
+
+    own = inspect.signature(function)
+    first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    define.__signature__ = own.replace(parameters=[first, *own.parameters.values()])  # type: ignore[attr-defined]
+    define.__name__ = function.__name__
+    return cast(Function, intrinsic(define))
+
+
+def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any) -> Any:
+    """Call a lowered function. Kernels raise nothing, so its status is not looked at."""
+    callee = context.declare_function(builder.module, body)
+    return context.call_conv.call_function(builder, callee, body.restype, body.argtypes, values)[1]
 
 
 def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
@@ -60,8 +98,7 @@ def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
     index = builder.atomic_rmw("add", header, I64(1), "monotonic")
     builder.cbranch(builder.icmp_signed("<", index, tasks), work, done)
     builder.position_at_end(work)
-    callee = context.declare_function(module, body)
-    context.call_conv.call_function(builder, callee, types.void, body.argtypes, [job, index])
+    _call(context, builder, body, [job, index])
     builder.branch(claim)
     builder.position_at_end(done)
     builder.ret_void()
@@ -70,18 +107,10 @@ def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
 
 @global_compiler_lock
 def _lower(task: Task, symbol: str) -> str:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.no_rewrites = flags.forceinline = True
-    flags.error_model = "numpy"  # no test for zero before each division
-    library = _UnoptimisedLibrary(codegen.AOTCPUCodegen(symbol), symbol)
-    arguments = (record_type(job_record(task)), types.int64)
-    typing, context = cpu_target.typing_context, cpu_target.target_context
-    # Numba finalises a library that it has lowered into, so the entry is linked to it afterwards.
-    body = compiler.compile_extra(typing, context, task, arguments, types.void, flags, {}, library)
-    whole = _UnoptimisedLibrary(library.codegen, symbol)
-    whole.add_ir_module(_entry_module(context, body.fndesc, symbol))
-    whole.add_linking_library(library)
+    body = _lower_function(task, (record_type(job_record(task)), types.int64))
+    whole = _UnoptimisedLibrary(_codegen(), symbol)
+    whole.add_ir_module(_entry_module(cpu_target.target_context, body.fndesc, symbol))
+    whole.add_linking_library(body.library)
     whole.finalize()
     return str(whole.get_llvm_str())
 
@@ -108,7 +137,7 @@ def _optimise(task: Task, symbol: str) -> llvm.ModuleRef:
     for value in (*module.functions, *module.global_variables):
         if value.name != symbol and not value.is_declaration:
             value.linkage = "internal"
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options = llvm.create_pipeline_tuning_options(speed_level=3)  # 3 hoists tests of flags from loops
     # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(_machine(), options)

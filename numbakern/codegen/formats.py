@@ -1,11 +1,12 @@
 """How numbers are stored, and how they widen for computing and round for storing."""
 
+import sys
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from .datatypes import F32, I16, I32, constant, element_ir, resize, retyped
+from .datatypes import F32, I16, I32, constant, element_ir, resize, retyped, shuffle
 from .target import TARGET
 
 
@@ -49,23 +50,37 @@ def widen(builder: ir.IRBuilder, stored: Any, format: Format) -> Any:
 
 
 def narrow(builder: ir.IRBuilder, values: Any, format: Format) -> Any:
-    """Round a vector to `format`: floats to the nearest with ties to even, integers by wrapping."""
+    """Round a vector to `format`: floats to the nearest with ties to even, integers by wrapping.
+
+    int32 for BFLOAT16 is taken as the bits of a float32, whose lower half is dropped.
+    """
+    if format == BFLOAT16 and values.type.element == I32:
+        return _upper_halves(builder, values)
     values = resize(builder, values, retyped(values, element_ir(format.computed)))
     if format == BFLOAT16:
         bits = builder.bitcast(values, retyped(values, I32))
+        # Rounding could carry a NaN into the sign. Cut short, the result of any sum or product
+        # that is NaN stays so.
         is_nan = builder.fcmp_unordered("uno", values, values)
-        rounded = builder.select(is_nan, constant(bits, 0x7FC0), _shift_to_even(builder, bits, 16))
-        return builder.trunc(rounded, retyped(bits, I16))
+        rounded = builder.select(is_nan, bits, _round_to_even(builder, bits, 16))
+        return _upper_halves(builder, rounded)
     if format == FLOAT16 and TARGET.has_float16:
         halves = builder.fptrunc(values, retyped(values, ir.HalfType()))
         return builder.bitcast(halves, retyped(values, I16))
     return _narrow_float16(builder, values) if format == FLOAT16 else values
 
 
-def _shift_to_even(builder: ir.IRBuilder, bits: Any, places: int) -> Any:
-    odd = builder.and_(builder.lshr(bits, constant(bits, places)), constant(bits, 1))
-    nudge = builder.add(odd, constant(bits, (1 << places - 1) - 1))
-    return builder.lshr(builder.add(bits, nudge), constant(bits, places))
+def _upper_halves(builder: ir.IRBuilder, bits: Any) -> Any:
+    """As a shuffle, which takes two registers at once, where a shift and a truncation take one."""
+    halves = builder.bitcast(bits, ir.VectorType(I16, 2 * bits.type.count))
+    return shuffle(builder, halves, halves, range(sys.byteorder == "little", halves.type.count, 2))
+
+
+def _round_to_even(builder: ir.IRBuilder, bits: Any, places: int) -> Any:
+    """Add what makes dropping the lowest `places` bits round to nearest, with ties to even."""
+    half = 1 << places - 1
+    is_even = builder.icmp_signed("==", builder.and_(bits, constant(bits, 2 * half)), bits.type(None))
+    return builder.add(bits, builder.select(is_even, constant(bits, half - 1), constant(bits, half)))
 
 
 # Without hardware support, LLVM's `half` calls a routine that is not linked, so these use bits.
@@ -93,7 +108,8 @@ def _narrow_float16(builder: ir.IRBuilder, values: Any) -> Any:
     size = builder.and_(bits, constant(bits, 0x7FFFFFFF))
     # One step of 0.5 is 2**-24, so adding it rounds a denormal's steps into the low bits.
     steps = builder.fadd(builder.bitcast(size, values.type), constant(values, 0.5))
-    half = _shift_to_even(builder, builder.sub(size, constant(bits, _REBIAS)), 13)
+    rounded = _round_to_even(builder, builder.sub(size, constant(bits, _REBIAS)), 13)
+    half = builder.lshr(rounded, constant(bits, 13))
     for test, limit, special in (
         ("<", 0x38800000, builder.bitcast(steps, bits.type)),
         (">=", 0x47800000, constant(bits, 0x7C00)),

@@ -6,6 +6,7 @@ a launch hands the numbers out, one at a time, to the threads of a pool or to th
 
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property, wraps
@@ -82,21 +83,33 @@ class Kernel:
             return int(engine.get_function_address(self.symbol))
 
     @cached_property
-    def _pack(self) -> Callable[..., bytes]:
-        return layout(compiler.job_record(self.task), header="qq").pack
+    def _layout(self) -> struct.Struct:
+        return layout(compiler.job_record(self.task), header="qq")
 
     @cached_property
     def _entry(self) -> Callable[..., None]:
         return _Entry(self.address)
 
+    def bind(self, job: tuple[Any, ...], open_fields: int, tasks: int = 1, pool: int = 0) -> Callable[..., None]:
+        """A function that launches `job`, given new integers for its first `open_fields`."""
+        head = struct.Struct("q" * (2 + open_fields))
+        pack, tail = head.pack, self._layout.pack(0, 0, *flatten(job))[head.size :]
+        entry, address = self._entry, self.address
+        run_on_pool = _Pool(pool) if pool else None
+
+        def run(*fields: int) -> None:
+            # The threads count in the first word of these bytes, which nothing else refers to.
+            packed = pack(0, tasks, *fields) + tail
+            if run_on_pool is None:
+                entry(0, 1, packed)
+            elif run_on_pool(0, tasks, 1, address, packed):
+                raise RuntimeError("torch's thread pool could not run a kernel")
+
+        return run
+
     def __call__(self, job: tuple[Any, ...], tasks: int = 1, pool: int = 0) -> None:
         """Run tasks 0 to `tasks` - 1 without the GIL, on the threads of `pool` if it is not 0."""
-        # The threads count in the first word of these bytes, which nothing else refers to.
-        packed = self._pack(0, tasks, *flatten(job))
-        if not pool:
-            self._entry(0, 1, packed)
-        elif _Pool(pool)(0, tasks, 1, self.address, packed):
-            raise RuntimeError("torch's thread pool could not run a kernel")
+        self.bind(job, 0, tasks, pool)()
 
 
 def kernel(task: compiler.Task) -> Kernel:

@@ -26,7 +26,7 @@ from .datatypes import (
 from .formats import ABSENT, TAGGED, TAGS, Format, narrow, widen
 from .pointers import advance, split_tag
 from .records import as_declared
-from .target import LANES, TARGET
+from .target import CACHE_LINE, LANES, TARGET
 from .vectors import given, literal, operation
 
 
@@ -162,17 +162,17 @@ def broadcast(_: Any, source: Any) -> Definition:
 
 
 @operation
-def prefetch(_: Any, source: Any, level: Any = None) -> Definition:
-    """Start fetching a line into the cache of `level` 1 or 2. Any address is harmless."""
+def prefetch(_: Any, source: Any, lanes: Any = None) -> Definition:
+    """Start fetching the cache lines of `lanes` numbers, or of one. Any address is harmless."""
 
     def emit(builder: ir.IRBuilder, address: Any, _: Any) -> None:
-        if source.to == TAGGED:
-            address = split_tag(builder, address)[0]
-        if source.to != ABSENT:
-            read, locality, data = I32(0), I32(4 - literal(level)), I32(1)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, locality, data)
+        read, keep, data = I32(0), I32(3), I32(1)
+        size = 0 if source.to == ABSENT else literal(lanes) * source.to.size
+        for offset in range(0, size, CACHE_LINE):
+            line = builder.gep(address, [I64(offset)])
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
-    return each(types.void, given(source, level), emit)
+    return each(types.void, given(source, lanes), emit)
 
 
 @infer_global(operator.getitem)

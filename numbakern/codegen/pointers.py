@@ -49,7 +49,8 @@ def pointer(_: Any, address: Any, to: Any) -> Definition:
     def emit(builder: ir.IRBuilder, value: Any, _: Any) -> Any:
         return value if isinstance(address, Pointer) else builder.inttoptr(value, ADDRESS)
 
-    return each(Pointer(_pointee(to), getattr(address, "shape", (1, 1))), (address, to), emit)
+    result = Pointer(_pointee(to), getattr(address, "shape", (1, 1)))
+    return each(result, (address, to), emit)
 
 
 @operation
@@ -60,9 +61,7 @@ def untagged(_: Any, tagged: Any, format: Any) -> Definition:
 
 @operation
 def exists(_: Any, address: Any) -> Definition:
-    """Whether a pointer is other than null. For an ABSENT buffer that is known when compiling."""
-    if address.to == ABSENT:
-        return each(types.boolean, (address,), lambda *_: cgutils.false_bit)
+    """Whether a pointer is other than null."""
     return each(types.boolean, (address,), cgutils.is_not_null)
 
 

@@ -61,10 +61,10 @@ def repeat(_: Any, values: Any, rows: Any, columns: Any) -> Definition:
 
 
 @operation
-def lane_numbers(_: Any) -> Definition:
+def lane_numbers(_: Any, lanes: Any) -> Definition:
     """0, 1, 2, ... as int32."""
-    result = Vector(types.int32, LANES)
-    return each(result, (), lambda _: ir.Constant(result.cell, list(range(LANES))))
+    result = Vector(types.int32, literal(lanes))
+    return each(result, (lanes,), lambda *_: ir.Constant(result.cell, list(range(result.lanes))))
 
 
 @operation

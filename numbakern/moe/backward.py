@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ..quantized.packing import choose_packing
-from ..quantized.projection import Grouping, padded_zeros, project, project_back
-from ..runtime.scratch import chunk_size
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..quantized.projection import Grouping, padded_zeros, project_back, projector
+from ..runtime.scratch import chunks
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, tagged
 from ..runtime.threads import pool
 from .activations import ACTIVATIONS, ActivateBackJob, activate_back_kernel
 from .experts import Experts, bad_index, describe
@@ -30,23 +30,22 @@ def backward(
     if (outside := (indices < -count) | (indices >= count)).any():
         raise bad_index(indices, int(outside.flatten().nonzero()[0]), count)
     grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
-    if not x.numel():
-        return grad_x, grad_weights
 
     packing = choose_packing(x.itemsize, int8=False)
     first_projections = [w1] if experts.w3 is None else [w1, w3]
-    size = chunk_size(x.numel() // dim, 4 * (chosen * (3 * inner + 3 * dim + 128) + 3 * dim))
-    tensors = (grad, x, indices, weights, grad_x, grad_weights)
-    for chunk in zip(*(t.reshape(-1, t.shape[-1]).split(size) for t in tensors), strict=True):
-        grad_y, x, indices, weights, to_x, to_weights = chunk
+    per_token = 4 * (chosen * (3 * inner + 3 * dim + 128) + 3 * dim)
+    tensors = [t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, grad_x, grad_weights)]
+    for first, size in chunks(x.numel() // dim, per_token):
+        grad_y, x, indices, weights, to_x, to_weights = (t[first : first + size] for t in tensors)
         grad_y, x = contiguous(grad_y.float()), contiguous(x)
         expert, order = (indices.flatten().long() % count).sort(stable=True)
         starts = torch.searchsorted(expert, torch.arange(count + 1, device="cpu"))
         token, slots = order // chosen, order.numel()
 
+        by_token = Grouping(starts, token * packing.row_bytes(dim))
         gate_and_up = grad_y.new_empty(len(first_projections), slots, inner)
         for matrices, out in zip(first_projections, gate_and_up, strict=True):
-            project(x, matrices, packing, Grouping(starts, token * packing.row_bytes(dim)), out)
+            projector(len(x), (inner, dim), matrices, packing, by_token)(tagged(x), tagged(out))
         grad_hidden = padded_zeros(slots, inner)
         project_back(grad_y, w2, Grouping(starts, token * (4 * dim)), grad_hidden)
 

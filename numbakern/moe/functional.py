@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..quantized.weights import is_int8
 from ..runtime import operators
-from ..runtime.tensors import FLOAT_DTYPES
 from .activations import check_activation
 from .backward import backward
 from .experts import Experts, check_shapes
@@ -20,12 +19,8 @@ _TENSORS = (
 _FIELDS = len(Experts._fields)
 
 
-def _run(x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    activation, limit, int8, out_dtype = rest[_FIELDS:]
-    if out_dtype not in FLOAT_DTYPES and x.dtype in FLOAT_DTYPES:
-        raise TypeError(f"out_dtype is {out_dtype}; use one of {FLOAT_DTYPES}")
-    experts, limit = Experts(*rest[:_FIELDS]), check_activation(activation, limit)
-    return forward(x, indices, weights, experts, activation, limit, int8, out_dtype)
+def _run(*arguments: Any) -> Any:
+    return forward(arguments[:3], arguments[3:-4], *arguments[-4:])
 
 
 def _fake(x: Tensor, indices: Tensor, weights: Tensor, w1: Tensor, *rest: Any) -> Tensor:

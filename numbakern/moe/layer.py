@@ -1,5 +1,6 @@
 """`MoEFeedForward`, and the module that holds its experts."""
 
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor, nn
 from ..quantized.linear import Int8Linear, check_size
 from ..quantized.weights import Int8Module, is_int8, quantize
 from ..runtime import operators
+from ..runtime.prepared import Prepared
 from .activations import check_activation
 from .experts import MAX_EXPERTS, Experts, check_limits
+from .forward import forward
 from .functional import apply_experts
-from .routing import route
+from .routing import plain_gate, prepared_route, route
+
+_expert_buffers = itemgetter(*Experts._fields)  # much quicker than look-ups through nn.Module
 
 
 class Int8Experts(Int8Module):
@@ -33,8 +38,7 @@ class Int8Experts(Int8Module):
             self.register_buffer(name, tensor)
 
     def tensors(self) -> Experts:
-        buffers: Any = self._buffers  # much quicker than nine look-ups through nn.Module
-        return Experts(*[buffers[name] for name in Experts._fields])
+        return Experts._make(_expert_buffers(self._buffers))
 
     def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         x, options = operators.autocast(x), (self.activation, self.limit, self.activation_dtype)
@@ -66,6 +70,15 @@ class ConditionalFeedForward(Int8Experts):
             )
         copies, indices = x.unsqueeze(-2).expand(*expert_indices.shape, -1), expert_indices[..., None]
         return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
+
+
+@Prepared
+def _whole_layer(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool, *options: Any) -> Any:
+    """Routing and experts behind one check, which is a tenth of a small layer's time for a token."""
+    (x,), (activation, limit, activation_dtype) = inputs, options
+    route = prepared_route.prepare(inputs, tensors[:2], chosen, renormalize)
+    experts = forward.prepare((x, *route(x)), tensors[2:], activation, limit, is_int8(activation_dtype), x.dtype)
+    return lambda x: experts(x, *route(x))
 
 
 class MoEFeedForward(nn.Module):
@@ -127,7 +140,7 @@ class MoEFeedForward(nn.Module):
             raise TypeError("gate must be a float tensor of shape [experts, dim]")
         layer = cls._empty_like(gate, w1, w2, w3, num_activated_experts, options)
         dtype = torch.float32 if gate.dtype is torch.float64 else gate.dtype
-        layer.gate = _float_gate(gate.detach().to("cpu", dtype, copy=True))
+        layer.gate = _float_gate(gate.detach().to("cpu", dtype, copy=True).contiguous())
         for number, weight in zip("123", (w1, w2, w3), strict=True):
             layer._adopt(number, *quantize(weight, f"w{number}"))
         return layer
@@ -191,7 +204,13 @@ class MoEFeedForward(nn.Module):
         return route(operators.autocast(x), self.gate, self.num_activated_experts, self.renormalize)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.cond_ffn.weighted_sum(x, *self.route(x))
+        x, modules = operators.autocast(x), self._modules
+        gate, experts = plain_gate(modules["gate"]), modules["cond_ffn"]
+        if gate and not experts.shard and not operators.is_watched(x, gate[0]):
+            tensors = (*gate, *_expert_buffers(experts._buffers))
+            options = (experts.activation, experts.limit, experts.activation_dtype)
+            return _whole_layer((x,), tensors, self.num_activated_experts, self.renormalize, *options)
+        return experts.weighted_sum(x, *self.route(x))
 
     def extra_repr(self) -> str:
         return f"num_activated_experts={self.num_activated_experts}, renormalize={self.renormalize}"

@@ -1,18 +1,24 @@
 """Choosing each token's experts, as a torch operator and with a gradient for the weights."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..quantized.linear import Int8Linear
 from ..quantized.weights import matrices
 from ..runtime import operators
-from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous
-from ..runtime.threads import pool
+from ..runtime.prepared import Prepared
+from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, tagged
+from ..runtime.threads import pool, threads
 from .experts import MAX_EXPERTS
 from .routing_kernels import TOKENS, RouteJob, logits_kernel, route_kernel
 
+Routes = tuple[Tensor, Tensor]
 
-def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bool) -> tuple[Tensor, Tensor]:
+
+def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bool) -> Routes:
     if gate.dim() != 2 or not 1 <= chosen <= gate.shape[0] <= MAX_EXPERTS or gate.shape[1] == 0:
         raise ValueError(
             f"gate.weight has shape {list(gate.shape)}, but must be [experts, dim], with from "
@@ -24,36 +30,37 @@ def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bo
     return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
 
 
-def _route(
-    x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool
-) -> tuple[Tensor, Tensor]:
+@Prepared
+def prepared_route(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool) -> Callable[[Tensor], Routes]:
+    (x,), (gate, scales) = inputs, tensors
     check("x", x, FLOAT_DTYPES)
-    indices, weights = _empty_routes(x, gate, scales, chosen, renormalize)
+    shape = _empty_routes(x, gate, scales, chosen, renormalize)[0].shape
     if scales is None:
         check("gate.weight", gate, FLOAT_DTYPES)
-        tagged_scales = 0
     else:
-        tagged_scales = matrices(("gate.weight", "gate.scales", ""), gate, scales, None, gate.shape).scales
-    x, gate, (experts, dim) = contiguous(x), contiguous(gate), gate.shape
-    tokens = x.numel() // dim
-    tasks, threads = -(-tokens // TOKENS), pool(tokens * experts * dim)
-    by_token = tasks >= torch.get_num_threads()
-    job = RouteJob(
-        x.data_ptr(),
-        tokens,
-        gate.data_ptr(),
-        tagged_scales,
-        experts,
-        dim,
-        chosen,
-        renormalize,
-        indices.data_ptr(),
-        weights.data_ptr(),
-        logits_kernel(FORMATS[x.dtype], FORMATS[gate.dtype]).address,
-        0 if by_token else threads,
-    )
-    route_kernel(job, tasks, threads if by_token else 0)
-    return indices, weights
+        matrices(("gate.weight", "gate.scales", ""), gate, scales, None, gate.shape)
+    if contiguous(gate) is not gate:
+        raise ValueError("gate.weight is read in place; store gate.weight.resolve_neg().contiguous()")
+    experts, dim = gate.shape
+    tokens, is_ready = x.numel() // dim, contiguous(x) is x
+    tasks, shared = -(-tokens // TOKENS), pool(tokens * experts * dim * gate.itemsize)
+    outer_pool, inner_pool = (shared, 0) if tasks >= threads() else (0, shared)
+    logits = logits_kernel(FORMATS[x.dtype], FORMATS[gate.dtype]).address
+    sizes = (tokens, experts, dim, chosen, renormalize)
+    job = RouteJob(0, 0, 0, gate.data_ptr(), tagged(scales), *sizes, logits, inner_pool)
+    launch = route_kernel.bind(job, 3, tasks, outer_pool)
+
+    def run(x: Tensor) -> Routes:
+        x = x if is_ready else contiguous(x)
+        indices, weights = x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
+        launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
+        return indices, weights
+
+    return run
+
+
+def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool) -> Any:
+    return prepared_route((x,), (gate, scales), chosen, renormalize)
 
 
 _ROUTE = operators.define(
@@ -71,19 +78,27 @@ def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
     return logits.softmax(-1).gather(-1, indices)
 
 
-def route(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+def plain_gate(gate: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and scales of a gate that the kernel can stand in for."""
+    if gate._forward_hooks or gate._forward_pre_hooks or gate._parameters.get("bias") is not None:
+        return None
+    if type(gate) is Int8Linear:
+        return gate.weight, gate.scales
+    if type(gate) is nn.Linear and (weight := gate.weight).is_contiguous():
+        return weight, None
+    return None
+
+
+def route(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Routes:
     """Each token's experts [..., A], best first, and their float32 weights [..., A]."""
-    kind = type(gate)
-    is_ours = (kind is nn.Linear or kind is Int8Linear) and gate.bias is None
-    if not is_ours or gate._forward_hooks or gate._forward_pre_hooks:
+    if (tensors := plain_gate(gate)) is None:
         logits = gate(x).float()  # an adapter, say, or a hook that records the logits
         indices = logits.sort(dim=-1, descending=True, stable=True).indices[..., :chosen]
         return indices, _softmax_at(logits, indices, renormalize)
 
-    weight: Tensor = gate.weight  # type: ignore[assignment]
-    scales = gate.scales if isinstance(gate, Int8Linear) else None
+    weight, scales = tensors
     if not operators.is_watched(x, weight):
-        return _route(x, weight, scales, chosen, renormalize)
+        return _route(x, weight, scales, chosen, renormalize)  # type: ignore[no-any-return]
     indices, weights = _ROUTE(x.detach(), weight.detach(), scales, chosen, renormalize)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         with torch.autocast("cpu", enabled=False):

@@ -68,15 +68,15 @@ def logits_kernel(x_format: Format, gate_format: Format) -> Any:
 
 class RouteJob(NamedTuple):
     x: int
-    tokens: int
+    indices: Integers  # [tokens, chosen]
+    weights: Singles  # [tokens, chosen]
     gate: int
     scales: Floats
+    tokens: int
     experts: int
     dim: int
     chosen: int
     renormalize: int
-    indices: Integers  # [tokens, chosen]
-    weights: Singles  # [tokens, chosen]
     logits_kernel: int
     logits_pool: int  # threads share out the experts when there are too few tokens
 

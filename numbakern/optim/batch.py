@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..runtime.threads import pool
+from ..runtime.threads import pool, threads
 from .kernels import (
     Line,
     Row,
@@ -44,13 +43,13 @@ class Batch:
         return line, -(-self.length // task_elements), pool(self.length * _BYTES_PER_ELEMENT)
 
     def update(self, hyperparameters: "array[Any]", grad_scale: float) -> None:
-        share = self.length // (TASKS_PER_THREAD * torch.get_num_threads()) // ALIGNMENT * ALIGNMENT
-        line, tasks, threads = self._line(min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS))
+        share = self.length // (TASKS_PER_THREAD * threads()) // ALIGNMENT * ALIGNMENT
+        line, tasks, on = self._line(min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS))
         job = UpdateJob(line, hyperparameters.buffer_info()[0], grad_scale)
-        step_kernel(StepJob(job, self._update, tasks, threads))
+        step_kernel(StepJob(job, self._update, tasks, on))
 
     def sum_of_squared_grads(self) -> float:
-        line, tasks, threads = self._line(NORM_TASK_ELEMENTS)
+        line, tasks, on = self._line(NORM_TASK_ELEMENTS)
         sums = np.empty(tasks)
-        squares_kernel(self.variant.grad)(SquaresJob(line, sums.ctypes.data), tasks, threads)
+        squares_kernel(self.variant.grad)(SquaresJob(line, sums.ctypes.data), tasks, on)
         return sum(sums.tolist(), 0.0)

@@ -28,7 +28,7 @@ from ..codegen import (
     total,
     where,
 )
-from .rounding import Keeper, noise_at, noise_key
+from .rounding import WIDTH, Keeper, noise_at, noise_key
 from .rule import MAX_MOMENTS, Rule
 
 import os
@@ -101,13 +101,36 @@ def update_kernel(variant: Variant) -> Any:
 
     @inline
     def read(values: Any, count: int) -> Any:
-        prefetch(values + AHEAD)
-        return convert(load(values, count), maths)
+        prefetch(values + AHEAD, WIDTH)
+        return convert(load(values, count, WIDTH), maths)
 
     @inline
     def write(values: Any, moment: Any, count: int, noise: Any, negligible: float) -> None:
-        if exists(values):
-            keep_moment(values, values, where(absolute(moment) < negligible, 0.0, moment), count, noise)
+        keep_moment(values, values, where(absolute(moment) < negligible, 0.0, moment), count, noise)
+
+    @inline
+    def update_vector(row: Any, i: int, n: int, grad_scale: float, h: Any, constants: Any, key: Any) -> None:
+        param, master = pointer(row.param, param_format) + i, pointer(row.master, master_format) + i
+        at_m = pointer(row.first_moment, first) + i
+        at_v = pointer(row.second_moment, second) + i
+        at_w = pointer(row.third_moment, third) + i
+        prefetch(param + AHEAD, WIDTH)
+        prefetch(master + AHEAD, WIDTH)
+
+        p = read_param(param, master, n)
+        g = read(pointer(row.grad, grad_format) + i, n) * grad_scale
+        if h.weight_decay != 0:
+            g = multiply_add(p, h.weight_decay, g)
+        p, m, v, w = rule(p, g, read(at_m, n), read(at_v, n), read(at_w, n), h, constants)
+
+        # Any two of these three noises are independent. The last two moments share one, which
+        # keeps AMSGrad's maximum at or above the moment that it follows.
+        noise = noise_at(key, row.noise_start + i)
+        high, low = noise >> 16, noise & 0xFFFF
+        write_param(param, master, p, n, high)
+        write(at_m, m, n, low, h.negligible)
+        write(at_v, v, n, high ^ low, h.negligible)
+        write(at_w, w, n, high ^ low, h.negligible)
 
     def update(job: UpdateJob, task: int) -> None:
         h = pointer(job.hyperparameters, record)[0]
@@ -118,30 +141,12 @@ def update_kernel(variant: Variant) -> Any:
                 break
             step = row.step[0] + 1.0 if exists(row.step) else 1.0
             constants, key = prepare(h, step, row.is_new), noise_key(row.noise_key, int(step))
-            stop = min(end - row.start, row.count)
-            for i in range(max(begin - row.start, 0), stop, LANES):
-                param, master = pointer(row.param, param_format) + i, pointer(row.master, master_format) + i
-                at_m = pointer(row.first_moment, first) + i
-                at_v = pointer(row.second_moment, second) + i
-                at_w = pointer(row.third_moment, third) + i
-                n = stop - i
-                prefetch(param + AHEAD)
-                prefetch(master + AHEAD)
-
-                p = read_param(param, master, n)
-                g = read(pointer(row.grad, grad_format) + i, n) * job.grad_scale
-                if h.weight_decay != 0:
-                    g = multiply_add(p, h.weight_decay, g)
-                p, m, v, w = rule(p, g, read(at_m, n), read(at_v, n), read(at_w, n), h, constants)
-
-                # Any two of these three noises are independent. The last two moments share one,
-                # which keeps AMSGrad's maximum at or above the moment that it follows.
-                noise = noise_at(key, row.noise_start + i)
-                high, low = noise >> 16, noise & 0xFFFF
-                write_param(param, master, p, n, high)
-                write(at_m, m, n, low, h.negligible)
-                write(at_v, v, n, high ^ low, h.negligible)
-                write(at_w, w, n, high ^ low, h.negligible)
+            i, stop = max(begin - row.start, 0), min(end - row.start, row.count)
+            while i + WIDTH <= stop:
+                update_vector(row, i, WIDTH, job.grad_scale, h, constants, key)
+                i += WIDTH
+            if i < stop:
+                update_vector(row, i, stop - i, job.grad_scale, h, constants, key)
 
     return update
 

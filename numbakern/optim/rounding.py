@@ -19,19 +19,21 @@ from ..codegen import (
     FLOAT32,
     INT16,
     INT32,
+    LANES,
     Format,
     convert,
     fill,
     inline,
     lane_numbers,
     load,
-    pointer,
     reinterpret,
     round_to,
     store,
     where,
 )
 
+# Elements at a time: two registers, so that one has work while the other waits for a root.
+WIDTH = 2 * LANES
 _NAN_BITS = 0x7FC00000  # adding to any other NaN could carry into the sign, and make it a zero
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: consecutive multiples lie far apart
 
@@ -45,8 +47,8 @@ def _scramble(bits: Any) -> Any:
 @inline
 def noise_key(key: int, step: int) -> Any:
     """Where in the sequence of noise a tensor's first lanes lie at this step."""
-    start = _scramble(_scramble(fill(key + step * _GOLDEN, INT32)) ^ key >> 32)
-    return start + lane_numbers() * _GOLDEN
+    start = _scramble(_scramble(fill(key + step * _GOLDEN, INT32, WIDTH)) ^ key >> 32)
+    return start + lane_numbers(WIDTH) * _GOLDEN
 
 
 @inline
@@ -63,7 +65,7 @@ def _bits(x: Any) -> Any:
 
 @inline
 def _read(values: Any, extra: Any, count: int) -> Any:
-    return load(values, count)
+    return load(values, count, WIDTH)
 
 
 @inline
@@ -73,12 +75,12 @@ def _write_nearest(values: Any, extra: Any, x: Any, count: int, noise: Any) -> N
 
 @inline
 def _write_stochastic(values: Any, extra: Any, x: Any, count: int, noise: Any) -> None:
-    store(pointer(values, INT16), _bits(x) + noise >> 16, count)
+    store(values, _bits(x) + noise, count)
 
 
 @inline
 def _read_split(values: Any, extra: Any, count: int) -> Any:
-    high, low = load(values, count), convert(load(extra, count), INT32)
+    high, low = load(values, count, WIDTH), convert(load(extra, count, WIDTH), INT32)
     # No write leaves a negative remainder under a zero. One that the user zeroed would read as NaN.
     low = where((high == 0.0) & (low < 0), 0, low)
     return reinterpret(reinterpret(high, INT32) + low, FLOAT32)
@@ -88,13 +90,13 @@ def _read_split(values: Any, extra: Any, count: int) -> Any:
 def _write_split(values: Any, extra: Any, x: Any, count: int, noise: Any) -> None:
     # Ties round away from zero, so that the remainder always fits a signed 16-bit number.
     bits = _bits(x)
-    store(pointer(values, INT16), bits + 0x8000 >> 16, count)
+    store(values, bits + 0x8000, count)
     store(extra, bits, count)
 
 
 @inline
 def _read_copy(values: Any, extra: Any, count: int) -> Any:
-    weight, master = load(values, count), load(extra, count)
+    weight, master = load(values, count, WIDTH), load(extra, count, WIDTH)
     return where(round_to(master, FLOAT16) == weight, master, weight)  # unless written from outside
 
 

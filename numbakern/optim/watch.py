@@ -10,8 +10,8 @@ from operator import call, getitem, is_
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch._C._dynamo.guards import TensorGuards
 
+from ..runtime.prepared import look_alike, storage_sizes
 from . import shards
 from .members import KernelWork
 
@@ -20,18 +20,13 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
-def _storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-
-
 class Watch:
     def __init__(self, works: Sequence[KernelWork]) -> None:
         self._params = [work.member.param for work in works]
         self._placements = list(map(shards.placement, self._params))
         self._is_sharded = any(self._placements)
         tensors = [work.param for work in works] + [work.grad for work in works]
-        # One call compares type, device, layout, negation bit, dtype, sizes and strides.
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._is_alike = look_alike(tensors)
         self._extents = self._measure(tensors)
 
         self._owners = [number for number, work in enumerate(works) for _ in work.state]
@@ -39,11 +34,11 @@ class Watch:
         state = [tensor for work in works for tensor in work.state.values()]
         self._state = list(map(weakref.ref, state))
         self._state_storages = [weakref.ref(tensor.untyped_storage()) for tensor in state]
-        self._state_extents = addresses(state), _storage_sizes(state)
+        self._state_extents = addresses(state), storage_sizes(state)
 
     def _measure(self, tensors: list[Tensor]) -> tuple[list[int], ...]:
         params, grads = tensors[: len(self._params)], tensors[len(self._params) :]
-        return addresses(params), list(map(Tensor.storage_offset, grads)), _storage_sizes(tensors)
+        return addresses(params), list(map(Tensor.storage_offset, grads)), storage_sizes(tensors)
 
     def grad_addresses(self, grads: list[Tensor], states: Mapping[Tensor, Any]) -> list[int] | None:
         """Where the gradients lie now, or None if anything else about the tensors has changed."""
@@ -56,7 +51,7 @@ class Watch:
                     return None
                 tensors, state = list(map(shards.local, tensors)), list(map(shards.local, state))
             is_same = (
-                self._guards.check(*tensors)
+                self._is_alike(*tensors)
                 and self._measure(tensors) == self._extents
                 and all(map(is_, state, map(call, self._state)))
                 and addresses(state) == self._state_extents[0]

@@ -71,7 +71,10 @@ class Int8Linear(Int8Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return int8_linear(x, self.weight, self.scales, self.bias, is_int8(self.activation_dtype))
+        # Going through nn.Module's attribute look-up would add a tenth to a small layer's time.
+        buffers: Any = self._buffers
+        int8 = is_int8(self.activation_dtype)
+        return int8_linear(x, buffers["weight"], buffers["scales"], self._parameters["bias"], int8)
 
     def extra_repr(self) -> str:
         return (

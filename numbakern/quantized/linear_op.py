@@ -1,5 +1,6 @@
 """The dense int8 product as a torch operator, with its gradient."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -7,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..runtime import operators
-from ..runtime.scratch import chunk_size
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..runtime.prepared import Prepared
+from ..runtime.scratch import chunks
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, tagged
 from .packing import choose_packing
 from .products import Matrices
-from .projection import one_group, padded_zeros, project, project_back
+from .projection import one_group, padded_zeros, project_back, projector
 from .weights import MAX_CHANNELS, matrices
 
-_MAX_CHUNK_TOKENS = 4224  # 32 full products: enough to hide the cost of a call
 _one_group = lru_cache(maxsize=64)(one_group)
 
 
@@ -33,33 +34,38 @@ def _checked(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, axi
     return matrices(("weight", "scales", "bias"), weight, scales, bias, weight.shape)
 
 
-def _chunks(x: Tensor, out: Tensor, bytes_per_token: int) -> Any:
-    tokens = x.shape[0]
-    size = tokens and min(chunk_size(tokens, bytes_per_token), _MAX_CHUNK_TOKENS)
-    if size == tokens:
-        return [(x, out)] if tokens else []
-    return zip(x.split(size), out.split(size), strict=True)
-
-
-def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool) -> Tensor:
+@Prepared
+def _prepared(inputs: tuple[Tensor], tensors: Any, int8: bool) -> Callable[[Tensor], Tensor]:
+    (x,), (weight, scales, bias) = inputs, tensors
     weights = _checked(x, weight, scales, bias, 1)
-    rows, channels = weight.shape
-    out = x.new_empty((*x.shape[:-1], rows))
-    packing = choose_packing(x.itemsize, int8)
-    row_bytes = packing.row_bytes(channels)
-    for part, result in _chunks(contiguous(x).view(-1, channels), out.view(-1, rows), row_bytes):
-        project(part, weights, packing, _one_group(part.shape[0], row_bytes), result)
-    return out
+    (rows, channels), packing = weight.shape, choose_packing(x.itemsize, int8)
+    shape, row_bytes, is_ready = (*x.shape[:-1], rows), packing.row_bytes(channels), contiguous(x) is x
+    parts = [
+        (first, projector(size, (rows, channels), weights, packing, _one_group(size, row_bytes)))
+        for first, size in chunks(x.numel() // channels, row_bytes)
+    ]
+
+    def run(x: Tensor) -> Tensor:
+        x, out = x if is_ready else contiguous(x), x.new_empty(shape)
+        for first, project in parts:
+            project(tagged(x, first * channels), tagged(out, first * rows))
+        return out
+
+    return run
+
+
+def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool) -> Any:
+    return _prepared((x,), (weight, scales, bias), int8)
 
 
 def _linear_back(grad: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     weights = _checked(grad, weight, scales, None, 0)
     rows, channels = weight.shape
-    out = grad.new_empty((*grad.shape[:-1], channels))
-    for part, result in _chunks(grad.reshape(-1, rows), out.view(-1, channels), 4 * (rows + channels)):
-        part, sums = contiguous(part.float()), padded_zeros(*result.shape)
-        project_back(part, weights, _one_group(part.shape[0], 4 * rows), sums)
-        result.copy_(sums)
+    out, grad = grad.new_empty((*grad.shape[:-1], channels)), grad.reshape(-1, rows)
+    for first, size in chunks(len(grad), 4 * (rows + channels)):
+        sums = padded_zeros(size, channels)
+        project_back(contiguous(grad[first : first + size].float()), weights, _one_group(size, 4 * rows), sums)
+        out.view(-1, channels)[first : first + size] = sums
     return out
 
 

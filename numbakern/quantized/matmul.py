@@ -45,7 +45,6 @@ SUMS = MAX_TASK_ROWS * MAX_TOKENS
 ACTIVATION_CACHE_BYTES = TARGET.cache_bytes // 2
 import os
 PREFETCH_BYTES = int(os.environ.get("PB", 1024))  # ahead of a stream: covers the latency of memory
-LEVEL = int(os.environ.get("PL", 1))
 
 
 def _tile(packing: Packing, width: int) -> Any:
@@ -69,7 +68,7 @@ def _tile(packing: Packing, width: int) -> Any:
             whole = count - count % step
             lanes = repeat(load(pointer(block + FIRST_SUMS, sum_format)), ROWS, width)
             for k in range(0, whole, step):
-                prefetch(rows + (ahead >> 8), LEVEL)
+                prefetch(rows + (ahead >> 8))
                 ahead += pace
                 lanes = dot(widen(load(codes + k, None, step)), load(x + k, None, step), lanes)
             if whole < count:

@@ -1,6 +1,6 @@
 """Launching the matmul kernels: pack the inputs, list the products, and share out the tasks."""
 
-from functools import cache
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..codegen import Bytes, Floats, Integers, inline, kernel, launch
 from ..runtime import scratch
 from ..runtime.tensors import tagged
-from ..runtime.threads import MIN_PARALLEL_BYTES, pool
+from ..runtime.threads import MIN_PARALLEL_BYTES, pool, threads
 from .matmul import MAX_TASK_ROWS, matmul_kernel
 from .packing import BLOCK, Packing, PackJob, pack_kernel
 from .products import PRODUCT_BYTES, MatmulJob, Matrices, Product, list_products, most_products
@@ -29,18 +29,13 @@ class Multiplier(NamedTuple):
     threads: int
 
 
-@cache
-def _addresses(packing: Packing) -> tuple[int, int]:
-    return pack_kernel(packing).address, matmul_kernel(packing).address
-
-
 def multiplier(packing: Packing) -> Multiplier:
-    return Multiplier(*_addresses(packing), pool(), torch.get_num_threads())
+    return Multiplier(pack_kernel(packing).address, matmul_kernel(packing).address, pool(), threads())
 
 
 @inline
 def pool_for(using: Any, work_bytes: int) -> Any:
-    return using.pool * (work_bytes >= MIN_PARALLEL_BYTES and using.threads > 1)
+    return using.pool if work_bytes >= MIN_PARALLEL_BYTES else 0
 
 
 @inline
@@ -65,6 +60,9 @@ def multiply(
 
 class ProjectJob(NamedTuple):
     x: Floats  # [tokens, channels]
+    out: Floats
+    products: Annotated[Any, Product]
+    packed: Bytes
     tokens: int
     channels: int
     rows: int
@@ -72,9 +70,6 @@ class ProjectJob(NamedTuple):
     experts: int
     starts: Integers  # [experts + 1]: expert e fills out[starts[e] : starts[e + 1]]
     inputs: Integers  # for each row of out, where in `packed` its token lies
-    out: Floats
-    products: Annotated[Any, Product]
-    packed: Bytes
     packed_stride: int
     using: Multiplier
 
@@ -99,30 +94,25 @@ def one_group(tokens: int, row_bytes: int) -> Grouping:
     return Grouping(starts, torch.arange(tokens, dtype=torch.int64, device="cpu") * row_bytes)
 
 
-def project(x: Tensor, weights: Matrices, packing: Packing, groups: Grouping, out: Tensor) -> None:
-    """out[i] = weights[the expert of i] @ x[the input of i], for contiguous x [T, K] and out."""
-    (tokens, channels), (slots, rows) = x.shape, out.shape
-    experts, row_bytes = groups.starts.numel() - 1, packing.row_bytes(channels)
-    table_bytes = scratch.aligned(most_products(slots, experts) * PRODUCT_BYTES)
-    memory = scratch.borrow(table_bytes + tokens * row_bytes)
-    project_kernel(
-        ProjectJob(
-            tagged(x),
-            tokens,
-            channels,
-            rows,
-            weights,
-            experts,
-            groups.starts.data_ptr(),
-            groups.inputs.data_ptr(),
-            tagged(out),
-            memory.address,
-            memory.address + table_bytes,
-            row_bytes,
-            multiplier(packing),
-        )
-    )
-    scratch.give_back(memory)
+def projector(
+    tokens: int, shape: tuple[int, int], weights: Matrices, packing: Packing, groups: Grouping
+) -> Callable[[int, int], None]:
+    """A function of tagged x [tokens, K] and out, for weights whose last sizes are `shape`, [N, K]:
+
+    out[i] = weights[the expert of i] @ x[the input of i]
+    """
+    (rows, channels), experts = shape, groups.starts.numel() - 1
+    row_bytes, tables = packing.row_bytes(channels), [table.data_ptr() for table in groups]
+    table_bytes = scratch.aligned(most_products(groups.inputs.numel(), experts) * PRODUCT_BYTES)
+    fixed = (tokens, channels, rows, weights, experts, *tables, row_bytes, multiplier(packing))
+    run = project_kernel.bind(ProjectJob._make((0, 0, 0, 0, *fixed)), open_fields=4)
+
+    def project(x: int, out: int, _alive: Grouping = groups) -> None:
+        memory = scratch.borrow(table_bytes + tokens * row_bytes)
+        run(x, out, memory.address, memory.address + table_bytes)
+        scratch.give_back(memory)
+
+    return project
 
 
 class ProjectBackJob(NamedTuple):
@@ -158,7 +148,7 @@ def project_back(grad: Tensor, weights: Matrices, groups: Grouping, out: Tensor)
         table.address, rows, channels, grad.data_ptr(), out.stride(0), TASK_CHANNELS, tasks
     )
     starts, inputs = groups.starts.data_ptr(), groups.inputs.data_ptr()
-    address, threads = transposed_matmul.address, pool(slots * rows * channels)
+    address, on = transposed_matmul.address, pool(slots * rows * channels)
     project_back_kernel(
-        ProjectBackJob(weights, experts, starts, inputs, tagged(out), matmul, address, threads)
+        ProjectBackJob(weights, experts, starts, inputs, tagged(out), matmul, address, on)
     )

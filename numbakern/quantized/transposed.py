@@ -48,7 +48,7 @@ def transposed_matmul(job: MatmulJob, task: int) -> None:
         for k in range(first_channel, last_channel, PANEL_CHANNELS):
             for n in range(rows):
                 codes = product.codes + ((first_row + n) * product.row_stride + k)
-                prefetch(codes + PANEL_ROWS * product.row_stride, 2)
+                prefetch(codes + PANEL_ROWS * product.row_stride)
                 weights = convert(load(codes, job.channels - k, PANEL_CHANNELS), FLOAT32)
                 store(panel + n * PANEL_CHANNELS, weights * product.scales[first_row + n])
 

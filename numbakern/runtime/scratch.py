@@ -1,5 +1,7 @@
 """Working memory for one call."""
 
+from ctypes import c_int64
+
 import numpy as np
 
 from ..codegen import CACHE_LINE
@@ -8,6 +10,7 @@ from ..codegen import CACHE_LINE
 KEPT_BYTES = 48 << 20
 # For one chunk of tokens. Each chunk reads the weights again, so larger ones are faster.
 BUDGET_BYTES = 192 << 20
+MAX_CHUNK_TOKENS = 4096  # which keeps the tables of a remembered call small
 
 
 class Scratch:
@@ -15,8 +18,9 @@ class Scratch:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._memory = np.empty(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages
+        self._memory = np.empty(size + 2 * CACHE_LINE, np.uint8)  # numpy asks for huge pages
         self.address = aligned(self._memory.ctypes.data)
+        self.first_word = (c_int64 * 1).from_address(self.address)  # for a kernel to report in
 
 
 _kept: list[Scratch] = []
@@ -42,7 +46,8 @@ def give_back(scratch: Scratch) -> None:
         _kept[:] = [scratch]
 
 
-def chunk_size(tokens: int, bytes_per_token: int) -> int:
-    """How many tokens to take at a time: equal shares, each within the budget."""
-    chunks = -(-tokens // max(BUDGET_BYTES // bytes_per_token, 1))
-    return -(-tokens // chunks)
+def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
+    """The first token and the size of each chunk: equal shares, each within the budget."""
+    count = -(-tokens // min(max(BUDGET_BYTES // bytes_per_token, 1), MAX_CHUNK_TOKENS))
+    size = -(-tokens // max(count, 1))
+    return [(first, min(size, tokens - first)) for first in range(0, tokens, size or 1)]

@@ -81,6 +81,7 @@ def contiguous(tensor: Tensor) -> Tensor:
     """The tensor if its memory holds its values in order, and otherwise a copy that does."""
     if tensor.is_contiguous() and not tensor.is_neg():
         return tensor
+    check_storage("a tensor", tensor)
     return tensor.resolve_neg().contiguous()
 
 

@@ -40,9 +40,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def pool(work_bytes: int = MIN_PARALLEL_BYTES) -> int:
-    """The pool to launch on, or 0 for the calling thread alone.
+def threads() -> int:
+    """How many threads a launch can use now.
 
     A forked child works alone: it lacks its parent's threads, and OpenMP would wait for them.
     """
-    return _POOL if work_bytes >= MIN_PARALLEL_BYTES and not _forked else 0
+    return 1 if _forked else torch.get_num_threads()
+
+
+def pool(work_bytes: int = MIN_PARALLEL_BYTES) -> int:
+    """The pool to launch on, or 0 for the calling thread alone."""
+    return _POOL if work_bytes >= MIN_PARALLEL_BYTES and threads() > 1 else 0

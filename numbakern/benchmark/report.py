@@ -1,0 +1,64 @@
+"""Results as a table, a JSON file and a plot."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from .timing import LIMIT, OURS, Result
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def table(results: Iterable[Result]) -> str:
+    """Each contender's time, and that time over ours: above 1x, we are ahead."""
+    lines = []
+    for (suite, case, _), group in groupby(results, lambda r: (r.suite, r.case, r.size)):
+        rows = list(group)
+        ours = rows[0].seconds
+        lines.append(f"{suite}: {case}")
+        for row in rows:
+            if row.seconds is None or ours is None:
+                lines.append(f"  {row.contender:<32}{row.note}")
+                continue
+            ratio = f"{row.seconds / ours:.0%}" if row.contender == LIMIT else f"{row.seconds / ours:.2f}x"
+            error = "" if row.error is None else f"error {row.error:.1e}"
+            spread = f"+-{(row.spread or 0) / 2:.0%}"
+            lines.append(f"  {row.contender:<32}{_duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error} {row.note}".rstrip())
+    return "\n".join(lines)
+
+
+def write_json(path: Path, machine: dict[str, Any], results: Sequence[Result]) -> None:
+    rows = ",\n".join(json.dumps(asdict(result)) for result in results)  # one a line, to diff well
+    path.write_text(f'{{"machine": {json.dumps(machine)},\n"results": [\n{rows}\n]}}\n', encoding="utf-8")
+
+
+def read_json(path: Path) -> tuple[dict[str, Any], list[Result]]:
+    content = json.loads(path.read_text(encoding="utf-8"))
+    return content["machine"], [Result(**row) for row in content["results"]]
+
+
+def plot(path: Path, title: str, results: Sequence[Result], suites: dict[str, str]) -> None:
+    """One panel of time against size for each of `suites`, which maps names to their x labels."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * len(suites), 4.2), layout="constrained")
+    names = list(dict.fromkeys(r.contender for r in results if r.suite in suites and r.seconds))
+    for axes, (suite, label) in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites.items(), strict=True):
+        for number, name in enumerate(names):
+            points = sorted((r.size, r.seconds * 1e3) for r in results if (r.suite, r.contender) == (suite, name) and r.seconds)
+            style: dict[str, Any] = {"color": f"C{number % 10}", "marker": "os"[number // 10], "markersize": 3}
+            style["linewidth"] = 2.5 if name.startswith(OURS) else 1
+            if name == LIMIT:
+                style = {"color": "black", "linestyle": "--", "linewidth": 1}
+            if points:
+                axes.loglog(*zip(*points, strict=True), label=name, **style)
+        axes.set(title=suite, xlabel=label, ylabel="milliseconds (lower is better)")
+        axes.grid(alpha=0.2)
+        axes.legend(fontsize=7)
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=110)

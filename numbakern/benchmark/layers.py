@@ -1,6 +1,6 @@
 """int8 layers: ours, torch's, and the read limit, on weights that are never in the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from torch.nn.functional import linear, silu
 from ..moe import MoEFeedForward, reference
 from ..quantized.linear import Int8Linear
 from . import probes
-from .timing import LIMIT, OURS, Contender, relative_error
+from .timing import LIMIT, OURS, Contender, Result, Skip, relative_error
 
 COLD_BYTES = 256 << 20
+PATIENCE_SECONDS = 20
 OURS_INT8 = f"{OURS}, int8 activations"
 Forward = Callable[[Tensor], Tensor]
 Entrants = dict[str, Callable[[], Contender]]
@@ -36,7 +37,9 @@ SHAPES = {
 def _randomise(codes: Tensor, scales: Tensor) -> None:
     codes.view(-1).view(torch.int64).random_(-(2**63), None)
     # Scales that every peer's format holds exactly, and that keep outputs near 1.
-    scales.copy_(torch.randint(8, 16, scales.shape) * 2.0 ** -(9 + codes.shape[-1].bit_length() // 2))
+    scales.copy_(
+        torch.randint(8, 16, scales.shape) * 2.0 ** -(9 + codes.shape[-1].bit_length() // 2)
+    )
 
 
 class Workload:
@@ -47,6 +50,7 @@ class Workload:
 
     def __init__(self) -> None:
         self._built: dict[Any, list[Forward]] = {}
+        self._seconds_per_token: dict[str, float] = {}
         self.inputs = cache(self._inputs)
         self.expected = cache(self._expected)
 
@@ -74,13 +78,26 @@ class Workload:
     def limit(self, tokens: int, streams: int) -> Contender:
         inputs, count = self.inputs(tokens), len(self.layers)
         readers = [
-            probes.reader(self.weights_read(self.layers[turn % count], inputs[turn % len(inputs)]), streams)
+            probes.reader(
+                self.weights_read(self.layers[turn % count], inputs[turn % len(inputs)]), streams
+            )
             for turn in range(count * min(len(inputs), 16))
         ]
         return Contender(lambda turn: readers[turn % len(readers)]())
 
-    def entrants(self, builders: dict[str, Callable[[Any], Forward]], tokens: int) -> Entrants:
-        found: Entrants = {name: partial(self.contender, build, tokens) for name, build in builders.items()}
+    def note_times(self, results: list[Result]) -> None:
+        for result in results:
+            if result.seconds and result.size >= 16:  # from where time follows the token count
+                self._seconds_per_token[result.contender] = result.seconds / result.size
+
+    def entrants(self, builders: Mapping[str, Callable[[Any], Forward]], tokens: int) -> Entrants:
+        def enter(name: str) -> Contender:
+            estimate = self._seconds_per_token.get(name, 0) * tokens
+            if estimate > PATIENCE_SECONDS and not name.startswith(OURS):
+                raise Skip(f"would take up to {estimate:.0f} s a call")
+            return self.contender(builders[name], tokens)
+
+        found: Entrants = {name: partial(enter, name) for name in builders}
         if tokens <= 64:
             found |= {f"{LIMIT} {n} streams": partial(self.limit, tokens, n) for n in (2, 4, 8)}
         return found
@@ -111,7 +128,9 @@ class LinearWorkload(Workload):
     def __init__(self, rows: int, channels: int) -> None:
         super().__init__()
         self.dim = channels
-        self.layers = [Int8Linear(channels, rows) for _ in range(-(-COLD_BYTES // (rows * channels)))]
+        self.layers = [
+            Int8Linear(channels, rows) for _ in range(-(-COLD_BYTES // (rows * channels)))
+        ]
         for layer in self.layers:
             _randomise(layer.weight, layer.scales)
 
@@ -146,7 +165,9 @@ def floats(dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Forward:
 def expert_loop(projection: Callable[[Tensor, Tensor], Forward], layer: Any) -> Forward:
     """The layer as torch code usually has it: a loop over the experts that were chosen."""
     tensors = layer.cond_ffn.tensors()
-    w1, w2, w3 = (list(map(projection, *pair)) for pair in zip(tensors[:3], tensors[3:6], strict=True))
+    w1, w2, w3 = (
+        list(map(projection, *pair)) for pair in zip(tensors[:3], tensors[3:6], strict=True)
+    )
     gate, chosen = layer.gate.weight.float(), layer.num_activated_experts
 
     def forward(x: Tensor) -> Tensor:
@@ -159,7 +180,9 @@ def expert_loop(projection: Callable[[Tensor, Tensor], Forward], layer: Any) -> 
         for e in indices.unique().tolist():
             token, choice = torch.where(indices == e)
             rows = x[token]
-            y.index_add_(0, token, w2[e](silu(w1[e](rows)) * w3[e](rows)) * weights[token, choice, None])
+            y.index_add_(
+                0, token, w2[e](silu(w1[e](rows)) * w3[e](rows)) * weights[token, choice, None]
+            )
         return y.to(x.dtype)
 
     return forward

@@ -39,7 +39,9 @@ def parameters(sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> list
     return params
 
 
-def stepping(step: Callable[[], Any], params: list[Tensor], rule: str = "AdamW", clip: float | None = None) -> Contender:
+def stepping(
+    step: Callable[[], Any], params: list[Tensor], rule: str = "AdamW", clip: float | None = None
+) -> Contender:
     """A contender for `step`, whose first call is compared with the reference."""
 
     def error() -> float:
@@ -72,7 +74,10 @@ def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = Tru
         run = probes.rewriter(buffers(), ahead)
         return Contender(lambda _: run())
 
-    found: Entrants = {OURS: partial(build, ours), "torch fused": partial(build, ours._torch_class, fused=True)}
+    found: Entrants = {
+        OURS: partial(build, ours),
+        "torch fused": partial(build, ours._torch_class, fused=True),
+    }
     if default_loop:
         found["torch default"] = partial(build, ours._torch_class)
     return found | {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
@@ -83,7 +88,11 @@ def clipping_entrants(params: list[Tensor]) -> Entrants:
 
     def theirs() -> Contender:
         optimizer = torch.optim.AdamW(params, fused=True, **arguments)
-        return stepping(lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step()), params, clip=1.0)
+        return stepping(
+            lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step()),
+            params,
+            clip=1.0,
+        )
 
     def ours() -> Contender:
         return stepping(FusedAdamW(params, max_grad_norm=1.0, **arguments).step, params, clip=1.0)

@@ -72,14 +72,21 @@ def rewrite_kernel(written: int, ahead: int) -> Any:
 
 def _probe(kernel: Any, rows: Sequence[Sequence[Tensor]], per_task: int) -> Callable[[], None]:
     stretches = [
-        [*(t.data_ptr() + start for t in row), *[0] * (4 - len(row)), min(row[0].nbytes - start, TASK_BYTES)]
+        [
+            *(t.data_ptr() + start for t in row),
+            *[0] * (4 - len(row)),
+            min(row[0].nbytes - start, TASK_BYTES),
+        ]
         for row in rows
         for start in range(0, row[0].nbytes, TASK_BYTES)
     ]
     tasks = -(-len(stretches) // per_task)
     table = np.array(stretches + [[0] * 5] * (tasks * per_task - len(stretches)), np.int64)
     sink = np.empty(CACHE_LINE, np.int8)
-    job, threads = ProbeJob(table.ctypes.data, per_task, sink.ctypes.data), pool(int(table[:, 4].sum()) * 2)
+    job, threads = (
+        ProbeJob(table.ctypes.data, per_task, sink.ctypes.data),
+        pool(int(table[:, 4].sum()) * 2),
+    )
 
     def run(_alive: Any = (table, sink, rows)) -> None:
         kernel(job, tasks, threads)

@@ -25,16 +25,24 @@ def table(results: Iterable[Result]) -> str:
             if row.seconds is None or ours is None:
                 lines.append(f"  {row.contender:<32}{row.note}")
                 continue
-            ratio = f"{row.seconds / ours:.0%}" if row.contender == LIMIT else f"{row.seconds / ours:.2f}x"
+            ratio = (
+                f"{row.seconds / ours:.0%}"
+                if row.contender == LIMIT
+                else f"{row.seconds / ours:.2f}x"
+            )
             error = "" if row.error is None else f"error {row.error:.1e}"
             spread = f"+-{(row.spread or 0) / 2:.0%}"
-            lines.append(f"  {row.contender:<32}{_duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error} {row.note}".rstrip())
+            lines.append(
+                f"  {row.contender:<32}{_duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error} {row.note}".rstrip()
+            )
     return "\n".join(lines)
 
 
 def write_json(path: Path, machine: dict[str, Any], results: Sequence[Result]) -> None:
     rows = ",\n".join(json.dumps(asdict(result)) for result in results)  # one a line, to diff well
-    path.write_text(f'{{"machine": {json.dumps(machine)},\n"results": [\n{rows}\n]}}\n', encoding="utf-8")
+    path.write_text(
+        f'{{"machine": {json.dumps(machine)},\n"results": [\n{rows}\n]}}\n', encoding="utf-8"
+    )
 
 
 def read_json(path: Path) -> tuple[dict[str, Any], list[Result]]:
@@ -42,16 +50,29 @@ def read_json(path: Path) -> tuple[dict[str, Any], list[Result]]:
     return content["machine"], [Result(**row) for row in content["results"]]
 
 
-def plot(path: Path, title: str, results: Sequence[Result], suites: dict[str, str]) -> None:
-    """One panel of time against size for each of `suites`, which maps names to their x labels."""
+def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str]) -> None:
+    """One panel of time against size for each of `suites`."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4.6 * len(suites), 4.2), layout="constrained")
+    rows, columns = -(-len(suites) // 3), min(len(suites), 3)
+    figure = Figure(figsize=(4.6 * columns, 4.2 * rows), layout="constrained")
     names = list(dict.fromkeys(r.contender for r in results if r.suite in suites and r.seconds))
-    for axes, (suite, label) in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites.items(), strict=True):
+    for place, suite in enumerate(suites, 1):
+        axes, label = (
+            figure.add_subplot(rows, columns, place),
+            suite.partition(" by ")[2] or "tokens",
+        )
         for number, name in enumerate(names):
-            points = sorted((r.size, r.seconds * 1e3) for r in results if (r.suite, r.contender) == (suite, name) and r.seconds)
-            style: dict[str, Any] = {"color": f"C{number % 10}", "marker": "os"[number // 10], "markersize": 3}
+            points = sorted(
+                (r.size, r.seconds * 1e3)
+                for r in results
+                if (r.suite, r.contender) == (suite, name) and r.seconds
+            )
+            style: dict[str, Any] = {
+                "color": f"C{number % 10}",
+                "marker": "os"[number // 10],
+                "markersize": 3,
+            }
             style["linewidth"] = 2.5 if name.startswith(OURS) else 1
             if name == LIMIT:
                 style = {"color": "black", "linestyle": "--", "linewidth": 1}

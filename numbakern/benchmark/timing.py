@@ -39,7 +39,11 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
 
 
 def race(
-    suite: str, case: str, size: int, entrants: Mapping[str, Callable[[], Contender]], seconds: float
+    suite: str,
+    case: str,
+    size: int,
+    entrants: Mapping[str, Callable[[], Contender]],
+    seconds: float,
 ) -> list[Result]:
     """Time each entrant for about `seconds` in all, and at least three times."""
     results = {name: Result(suite, case, size, name) for name in entrants}
@@ -72,7 +76,9 @@ def race(
         results[name].seconds, results[name].spread = median, (high - low) / median
 
     # Of several probes of the limit, the fastest is the limit.
-    limits = sorted((r for r in results.values() if r.contender.startswith(LIMIT)), key=lambda r: r.seconds or 0)
+    limits = sorted(
+        (r for r in results.values() if r.contender.startswith(LIMIT)), key=lambda r: r.seconds or 0
+    )
     for limit in limits[:1]:
         limit.note, limit.contender = limit.contender.removeprefix(LIMIT).strip(), LIMIT
     return [result for result in results.values() if result not in limits[1:]]

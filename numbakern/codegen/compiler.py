@@ -137,7 +137,9 @@ def _optimise(task: Task, symbol: str) -> llvm.ModuleRef:
     for value in (*module.functions, *module.global_variables):
         if value.name != symbol and not value.is_declaration:
             value.linkage = "internal"
-    options = llvm.create_pipeline_tuning_options(speed_level=3)  # 3 hoists tests of flags from loops
+    options = llvm.create_pipeline_tuning_options(
+        speed_level=3
+    )  # 3 hoists tests of flags from loops
     # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(_machine(), options)

@@ -85,7 +85,9 @@ def each(
 
         rows, columns = joint_shape(result, *operands)
         cells = [
-            emit(builder, *(cell(*pair, row, column) for pair in zip(operands, values, strict=True)))
+            emit(
+                builder, *(cell(*pair, row, column) for pair in zip(operands, values, strict=True))
+            )
             for column, row in product(range(columns), range(rows))
         ]
         if isinstance(result, Tiled):

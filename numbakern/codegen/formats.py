@@ -79,8 +79,12 @@ def _upper_halves(builder: ir.IRBuilder, bits: Any) -> Any:
 def _round_to_even(builder: ir.IRBuilder, bits: Any, places: int) -> Any:
     """Add what makes dropping the lowest `places` bits round to nearest, with ties to even."""
     half = 1 << places - 1
-    is_even = builder.icmp_signed("==", builder.and_(bits, constant(bits, 2 * half)), bits.type(None))
-    return builder.add(bits, builder.select(is_even, constant(bits, half - 1), constant(bits, half)))
+    is_even = builder.icmp_signed(
+        "==", builder.and_(bits, constant(bits, 2 * half)), bits.type(None)
+    )
+    return builder.add(
+        bits, builder.select(is_even, constant(bits, half - 1), constant(bits, half))
+    )
 
 
 # Without hardware support, LLVM's `half` calls a routine that is not linked, so these use bits.

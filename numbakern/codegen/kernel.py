@@ -90,7 +90,9 @@ class Kernel:
     def _entry(self) -> Callable[..., None]:
         return _Entry(self.address)
 
-    def bind(self, job: tuple[Any, ...], open_fields: int, tasks: int = 1, pool: int = 0) -> Callable[..., None]:
+    def bind(
+        self, job: tuple[Any, ...], open_fields: int, tasks: int = 1, pool: int = 0
+    ) -> Callable[..., None]:
         """A function that launches `job`, given new integers for its first `open_fields`."""
         head = struct.Struct("q" * (2 + open_fields))
         pack, tail = head.pack, self._layout.pack(0, 0, *flatten(job))[head.size :]

@@ -119,7 +119,9 @@ def _write(builder: ir.IRBuilder, address: Any, format: Format, values: Any, cou
     def part() -> None:
         if TARGET.has_masks:
             name = f"llvm.masked.store.{suffix(stored.type)}.p0"
-            call(builder, name, ir.VoidType(), stored, address, I32(1), _mask(builder, count, lanes))
+            call(
+                builder, name, ir.VoidType(), stored, address, I32(1), _mask(builder, count, lanes)
+            )
         else:
             _copy(builder, address, cgutils.alloca_once_value(builder, stored), count, format)
 

@@ -78,11 +78,15 @@ def stack(_: Any, format: Any, count: Any) -> Definition:
     return each(Pointer(_pointee(format)), (format, count), emit)
 
 
-def _fan_out(start: Pointer, offsets: types.Type, last: types.Type, count: Any, shape: Shape) -> Any:
+def _fan_out(
+    start: Pointer, offsets: types.Type, last: types.Type, count: Any, shape: Shape
+) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         cells = []
         for index in range(literal(count)):
-            clamped = builder.select(builder.icmp_signed("<", args[2], I64(index)), args[2], I64(index))
+            clamped = builder.select(
+                builder.icmp_signed("<", args[2], I64(index)), args[2], I64(index)
+            )
             if isinstance(offsets, Pointer):
                 table = builder.bitcast(builder.extract_value(args[1], 0), I64.as_pointer())
                 offset = builder.load(builder.gep(table, [clamped]))

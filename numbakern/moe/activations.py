@@ -142,12 +142,19 @@ def activate_back_kernel(activation: Activation) -> Any:
         weight, weight_grad = job.weights[slot], fill(0.0, FLOAT32)
         for k in range(0, job.channels, LANES):
             i, count = slot * job.channels + k, job.channels - k
-            grad, raw_gate = load(job.grad + (slot * job.grad_stride + k), count), load(job.gate + i, count)
+            grad, raw_gate = (
+                load(job.grad + (slot * job.grad_stride + k), count),
+                load(job.gate + i, count),
+            )
             gate = minimum(raw_gate, job.limit)
             rate, slope = pass_rate(gate)
             if exists(job.up):
                 up = load(job.up + i, count)
-                store(job.up + i, where(absolute(up) > job.limit, 0.0, grad * gate * rate * weight), count)
+                store(
+                    job.up + i,
+                    where(absolute(up) > job.limit, 0.0, grad * gate * rate * weight),
+                    count,
+                )
                 grad *= minimum(maximum(up, -job.limit), job.limit) + shift
             weight_grad = multiply_add(grad, gate * rate, weight_grad)
             gate_grad = grad * multiply_add(gate, slope, rate) * weight

@@ -34,7 +34,9 @@ def backward(
     packing = choose_packing(x.itemsize, int8=False)
     first_projections = [w1] if experts.w3 is None else [w1, w3]
     per_token = 4 * (chosen * (3 * inner + 3 * dim + 128) + 3 * dim)
-    tensors = [t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, grad_x, grad_weights)]
+    tensors = [
+        t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, grad_x, grad_weights)
+    ]
     for first, size in chunks(x.numel() // dim, per_token):
         grad_y, x, indices, weights, to_x, to_weights = (t[first : first + size] for t in tensors)
         grad_y, x = contiguous(grad_y.float()), contiguous(x)
@@ -52,7 +54,9 @@ def backward(
         per_slot = weights.flatten()[order].float()
         up = 0 if experts.w3 is None else gate_and_up[1].data_ptr()
         hidden = (grad_hidden.data_ptr(), grad_hidden.stride(0))
-        job = ActivateBackJob(gate_and_up.data_ptr(), up, *hidden, per_slot.data_ptr(), inner, limit)
+        job = ActivateBackJob(
+            gate_and_up.data_ptr(), up, *hidden, per_slot.data_ptr(), inner, limit
+        )
         activate_back_kernel(ACTIVATIONS[activation])(job, slots, pool(4 * slots * inner))
         if experts.bias2 is not None:
             per_slot += grad_y[token].mul_(experts.bias2[expert]).sum(-1)

@@ -21,10 +21,16 @@ from .kernels import ExpertsJob, Sizes, Workspace, combine, experts_kernel
 _SAMPLE = 1024  # tokens: enough that the workspace's fixed part hardly counts towards each
 
 
-def _layout(tokens: int, chosen: int, shape: torch.Size, packing: Packing) -> tuple[Sizes, list[int]]:
+def _layout(
+    tokens: int, chosen: int, shape: torch.Size, packing: Packing
+) -> tuple[Sizes, list[int]]:
     """The sizes of a chunk, and where each part of its workspace starts; last, where it ends."""
     experts, inner, dim = shape
-    slots, x_stride, hidden_stride = tokens * chosen, packing.row_bytes(dim), packing.row_bytes(inner)
+    slots, x_stride, hidden_stride = (
+        tokens * chosen,
+        packing.row_bytes(dim),
+        packing.row_bytes(inner),
+    )
     parts = Workspace(
         bad_choice=8,
         starts=8 * (experts + 2),
@@ -56,15 +62,21 @@ def forward(
     limit, packing = check_activation(activation, limit), choose_packing(x.itemsize, int8)
     kernels = activate_kernel(ACTIVATIONS[activation]).address, combine.address
     out_shape, shape, chosen, dim = x.shape, experts.w1.shape, indices.shape[-1], x.shape[-1]
-    parts = scratch.chunks(x.numel() // dim, _layout(_SAMPLE, chosen, shape, packing)[1][-1] // _SAMPLE)
+    parts = scratch.chunks(
+        x.numel() // dim, _layout(_SAMPLE, chosen, shape, packing)[1][-1] // _SAMPLE
+    )
     scratch_bytes = _layout(parts[0][1] if parts else 0, chosen, shape, packing)[1][-1]
-    is_ready = indices.dtype is torch.int64 and all(contiguous(tensor) is tensor for tensor in inputs)
+    is_ready = indices.dtype is torch.int64 and all(
+        contiguous(tensor) is tensor for tensor in inputs
+    )
 
     @lru_cache(maxsize=4)
     def launcher(tokens: int, address: int) -> Callable[..., None]:
         sizes, offsets = _layout(tokens, chosen, shape, packing)
         work = Workspace._make([address + offset for offset in offsets[:-1]])
-        job = ExpertsJob._make((0, 0, 0, 0, *matrices, limit, *kernels, sizes, work, multiplier(packing)))
+        job = ExpertsJob._make(
+            (0, 0, 0, 0, *matrices, limit, *kernels, sizes, work, multiplier(packing))
+        )
         return experts_kernel.bind(job, open_fields=4)
 
     def run(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:

@@ -75,7 +75,9 @@ def apply_experts(
     out_dtype: torch.dtype,
 ) -> Tensor:
     run = _EXPERTS if operators.is_watched(x, weights, *experts) else _run
-    return run(x, indices, weights, *experts, activation, limit, is_int8(activation_dtype), out_dtype)
+    return run(
+        x, indices, weights, *experts, activation, limit, is_int8(activation_dtype), out_dtype
+    )
 
 
 def fused_experts(

@@ -46,10 +46,14 @@ class CombineJob(NamedTuple):
 @kernel
 def combine(job: CombineJob, task: int) -> None:
     token, part = divmod(task, job.parts)
-    for k in range(part * COMBINE_CHANNELS, min((part + 1) * COMBINE_CHANNELS, job.dim), COMBINE_LANES):
+    for k in range(
+        part * COMBINE_CHANNELS, min((part + 1) * COMBINE_CHANNELS, job.dim), COMBINE_LANES
+    ):
         y = fill(0.0, FLOAT32, COMBINE_LANES)
         for choice in range(token * job.chosen, (token + 1) * job.chosen):
-            result = load(job.results + (job.slots[choice] * job.dim + k), job.dim - k, COMBINE_LANES)
+            result = load(
+                job.results + (job.slots[choice] * job.dim + k), job.dim - k, COMBINE_LANES
+            )
             y = multiply_add(result, job.weights[choice], y)
         store(job.out + (token * job.dim + k), y, job.dim - k)
 
@@ -130,7 +134,9 @@ def experts_kernel(job: ExpertsJob, _: int) -> None:
     count = 0
     for weights, out in ((job.w1, gate), (job.w3, up)):
         if exists(out):
-            count += list_products(products + count, weights, starts, experts, work.x_rows, out, inner)
+            count += list_products(
+                products + count, weights, starts, experts, work.x_rows, out, inner
+            )
     multiply(using, products, count, inner, dim, work.packed_x, inner)
 
     tasks = (hidden_count + TASK_CHANNELS - 1) // TASK_CHANNELS

@@ -63,21 +63,32 @@ class ConditionalFeedForward(Int8Experts):
         """Each chosen expert's unweighted output: x [T, D] and indices [T, A] give [T, A, D]."""
         if not all(isinstance(tensor, Tensor) for tensor in (x, expert_indices)):
             raise TypeError("x and expert_indices must be tensors")
-        if x.dim() == 0 or expert_indices.dim() != x.dim() or x.shape[:-1] != expert_indices.shape[:-1]:
+        if (
+            x.dim() == 0
+            or expert_indices.dim() != x.dim()
+            or x.shape[:-1] != expert_indices.shape[:-1]
+        ):
             raise ValueError(
                 f"x has shape {list(x.shape)} and expert_indices {list(expert_indices.shape)}, "
                 "but they must be [tokens, dim] and [tokens, experts for each]"
             )
-        copies, indices = x.unsqueeze(-2).expand(*expert_indices.shape, -1), expert_indices[..., None]
+        copies, indices = (
+            x.unsqueeze(-2).expand(*expert_indices.shape, -1),
+            expert_indices[..., None],
+        )
         return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
 
 
 @Prepared
-def _whole_layer(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool, *options: Any) -> Any:
+def _whole_layer(
+    inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool, *options: Any
+) -> Any:
     """Routing and experts behind one check, which is a tenth of a small layer's time for a token."""
     (x,), (activation, limit, activation_dtype) = inputs, options
     route = prepared_route.prepare(inputs, tensors[:2], chosen, renormalize)
-    experts = forward.prepare((x, *route(x)), tensors[2:], activation, limit, is_int8(activation_dtype), x.dtype)
+    experts = forward.prepare(
+        (x, *route(x)), tensors[2:], activation, limit, is_int8(activation_dtype), x.dtype
+    )
     return lambda x: experts(x, *route(x))
 
 
@@ -123,7 +134,9 @@ class MoEFeedForward(nn.Module):
         up, down = (num_experts, intermediate_size, dim), (num_experts, dim, intermediate_size)
         codes = [torch.zeros(shape, dtype=torch.int8) for shape in (up, down, up)]
         scales = [torch.ones(shape[:2], dtype=torch.float32) for shape in (up, down, up)]
-        self.cond_ffn = ConditionalFeedForward(Experts(*codes, *scales), activation, limit, activation_dtype)
+        self.cond_ffn = ConditionalFeedForward(
+            Experts(*codes, *scales), activation, limit, activation_dtype
+        )
 
     @classmethod
     def from_float(
@@ -158,7 +171,9 @@ class MoEFeedForward(nn.Module):
                 else:
                     new._adopt(number, *quantize(weight, f"cond_ffn.w{number}"))
             if gate.weight.dtype is torch.int8:
-                gate = Int8Linear._sharing(gate.weight, gate.scales, getattr(gate, "bias", None), None)
+                gate = Int8Linear._sharing(
+                    gate.weight, gate.scales, getattr(gate, "bias", None), None
+                )
         except AttributeError as error:
             raise TypeError(
                 f"layer is not built like gpt-fast's ({error}); pass its tensors to from_float"
@@ -209,7 +224,9 @@ class MoEFeedForward(nn.Module):
         if gate and not experts.shard and not operators.is_watched(x, gate[0]):
             tensors = (*gate, *_expert_buffers(experts._buffers))
             options = (experts.activation, experts.limit, experts.activation_dtype)
-            return _whole_layer((x,), tensors, self.num_activated_experts, self.renormalize, *options)
+            return _whole_layer(
+                (x,), tensors, self.num_activated_experts, self.renormalize, *options
+            )
         return experts.weighted_sum(x, *self.route(x))
 
     def extra_repr(self) -> str:

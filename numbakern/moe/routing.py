@@ -31,7 +31,9 @@ def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bo
 
 
 @Prepared
-def prepared_route(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool) -> Callable[[Tensor], Routes]:
+def prepared_route(
+    inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool
+) -> Callable[[Tensor], Routes]:
     (x,), (gate, scales) = inputs, tensors
     check("x", x, FLOAT_DTYPES)
     shape = _empty_routes(x, gate, scales, chosen, renormalize)[0].shape
@@ -40,7 +42,9 @@ def prepared_route(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize
     else:
         matrices(("gate.weight", "gate.scales", ""), gate, scales, None, gate.shape)
     if contiguous(gate) is not gate:
-        raise ValueError("gate.weight is read in place; store gate.weight.resolve_neg().contiguous()")
+        raise ValueError(
+            "gate.weight is read in place; store gate.weight.resolve_neg().contiguous()"
+        )
     experts, dim = gate.shape
     tokens, is_ready = x.numel() // dim, contiguous(x) is x
     tasks, shared = -(-tokens // TOKENS), pool(tokens * experts * dim * gate.itemsize)
@@ -52,7 +56,10 @@ def prepared_route(inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize
 
     def run(x: Tensor) -> Routes:
         x = x if is_ready else contiguous(x)
-        indices, weights = x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
+        indices, weights = (
+            x.new_empty(shape, dtype=torch.int64),
+            x.new_empty(shape, dtype=torch.float32),
+        )
         launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
         return indices, weights
 

@@ -55,13 +55,17 @@ def logits_kernel(x_format: Format, gate_format: Format) -> Any:
         x = across(pointer(job.x, x_format) + job.first_token * dim, dim, job.tokens - 1, TOKENS)
         lanes = repeat(fill(0.0, FLOAT32), EXPERTS, TOKENS)
         for k in range(0, dim, LANES):
-            lanes = multiply_add(convert(load(rows + k, dim - k), FLOAT32), load(x + k, dim - k), lanes)
+            lanes = multiply_add(
+                convert(load(rows + k, dim - k), FLOAT32), load(x + k, dim - k), lanes
+            )
         sums = stack(FLOAT32, TILE)
         store(sums, totals(lanes))
         for expert in range(experts):
             scale = job.scales[first + expert] if exists(job.scales) else 1.0
             for token in range(job.tokens):
-                job.logits[token * job.experts + first + expert] = sums[token * EXPERTS + expert] * scale
+                job.logits[token * job.experts + first + expert] = (
+                    sums[token * EXPERTS + expert] * scale
+                )
 
     return logits
 

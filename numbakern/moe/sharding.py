@@ -108,7 +108,9 @@ def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Mo
     dist.all_gather_object(outlines, [_outline(module) for module in modules], group=group)
     for other, outline in enumerate(outlines):
         if outline != outlines[0]:
-            differing = [pair for pair in zip(outlines[0], outline, strict=False) if pair[0] != pair[1]]
+            differing = [
+                pair for pair in zip(outlines[0], outline, strict=False) if pair[0] != pair[1]
+            ]
             first, second = (differing or [(f"{len(outlines[0])} layers", len(outline))])[0]
             raise ValueError(
                 f"rank 0 has {first}, but rank {other} has {second}; load the same model on each"
@@ -120,7 +122,9 @@ def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Mo
         if module.shard or w1.is_meta:
             raise ValueError("layer is already sharded, or not loaded yet; shard it once, loaded")
         if w1.shape[1] < ranks:
-            raise ValueError(f"an inner width of {w1.shape[1]} cannot feed {ranks} ranks; use fewer")
+            raise ValueError(
+                f"an inner width of {w1.shape[1]} cannot feed {ranks} ranks; use fewer"
+            )
     for module in modules:
         for name, tensor in _share(module.tensors(), rank, ranks)._asdict().items():
             setattr(module, name, tensor)

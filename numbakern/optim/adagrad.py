@@ -22,7 +22,9 @@ class Hyperparameters(NamedTuple):
 
 
 def _read(group: Group) -> Hyperparameters:
-    return Hyperparameters(*(float(group[name]) for name in ("lr", "lr_decay", "eps", "weight_decay")))
+    return Hyperparameters(
+        *(float(group[name]) for name in ("lr", "lr_decay", "eps", "weight_decay"))
+    )
 
 
 def _moments(group: Group) -> dict[str, float]:
@@ -64,7 +66,9 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
         **options: Unpack[Options],
     ) -> None:
         flags = {"maximize": maximize, "differentiable": differentiable}
-        super().__init__(params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags)
+        super().__init__(
+            params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags
+        )
         self._adopt(options)
         for group in self.param_groups:  # torch has made their state, in the parameters' dtypes
             self._start_sums(group)

@@ -31,7 +31,9 @@ def _read(group: Group) -> Hyperparameters:
     coupled, shrink = (0.0, 1 - lr * decay) if group.get("decoupled_weight_decay") else (decay, 1.0)
     # A moment this small changes nothing, as long as eps is far above its root of 1e-19.
     negligible = SMALLEST_NORMAL if eps >= 1e-12 else 0.0
-    return Hyperparameters(lr, beta1, beta2, eps, coupled, shrink, bool(group.get("amsgrad")), negligible)
+    return Hyperparameters(
+        lr, beta1, beta2, eps, coupled, shrink, bool(group.get("amsgrad")), negligible
+    )
 
 
 def _moments(group: Group) -> dict[str, float]:

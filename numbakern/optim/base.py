@@ -64,10 +64,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _members(self) -> list[Member]:
-        listed = [(param, n) for n, group in enumerate(self.param_groups) for param in group["params"]]
+        listed = [
+            (param, n) for n, group in enumerate(self.param_groups) for param in group["params"]
+        ]
         return [Member(*pair, number) for number, pair in enumerate(listed)]
 
-    def _update(self, params: list[Tensor], members: Callable[[], Sequence[Member]], plan: Plan | None) -> Plan:
+    def _update(
+        self, params: list[Tensor], members: Callable[[], Sequence[Member]], plan: Plan | None
+    ) -> Plan:
         """Update `params`, by `plan` if it still holds. Returns the plan to try next time."""
         groups, grads = self.param_groups, list(map(_grad_of, params))
         guard = options.guard(groups)
@@ -137,7 +141,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         with (
             self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(state), prepend=True
+            ),
         ):
             super().load_state_dict(state_dict)
 

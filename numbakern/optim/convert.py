@@ -11,7 +11,9 @@ from .options import Options, chosen, guard
 from .sgd import FusedSGD
 
 Optimizer = TypeVar("Optimizer")
-_FUSED = {ours._torch_class: ours for ours in (FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad)}
+FUSED_CLASSES = {
+    ours._torch_class: ours for ours in (FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad)
+}
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -47,19 +49,19 @@ def fuse(optimizer: Optimizer, **options: Unpack[Options]) -> Optimizer:
     'FusedAdamW'
     """
     inner = unwrap(optimizer)
-    if not isinstance(inner, FusedOptimizer) and type(inner) not in _FUSED:
+    if not isinstance(inner, FusedOptimizer) and type(inner) not in FUSED_CLASSES:
         raise TypeError(
             f"cannot fuse {type(inner).__name__}: only torch.optim's own Adam, AdamW, SGD and "
             "Adagrad have a fused update, so keep using it as it is"
         )
     patched = vars(inner).get("step")
-    if patched and type(inner) in _FUSED and not hasattr(patched, "_wrapped_by_lr_sched"):
+    if patched and type(inner) in FUSED_CLASSES and not hasattr(patched, "_wrapped_by_lr_sched"):
         raise TypeError("something has replaced this optimizer's step; call fuse before it does")
     chosen(options)
     guard([{**group, **options} for group in inner.param_groups])
 
-    if type(inner) in _FUSED:
-        inner.__class__ = _FUSED[type(inner)]
+    if type(inner) in FUSED_CLASSES:
+        inner.__class__ = FUSED_CLASSES[type(inner)]
         inner._patch_step_function()
         # torch's fused=True has promised GradScaler to unscale by itself, which we leave to it.
         vars(inner).pop("_step_supports_amp_scaling", None)

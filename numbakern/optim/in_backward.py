@@ -32,7 +32,9 @@ def _loss_is_scaled() -> bool:
     if not any(type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0" for root in roots):
         return False
     gc.collect()
-    return any(issubclass(type(o), torch.amp.GradScaler) and o._scale is not None for o in gc.get_objects())
+    return any(
+        issubclass(type(o), torch.amp.GradScaler) and o._scale is not None for o in gc.get_objects()
+    )
 
 
 class InBackward:
@@ -63,7 +65,9 @@ class InBackward:
             if member.param.requires_grad and id(member.param) not in self._hooks:
                 listed.setdefault(id(member.param), []).append(member)
         if any(shards.placement(members[0].param) for members in listed.values()):
-            raise ValueError("step_in_backward would step before FSDP reduces the gradients; use step")
+            raise ValueError(
+                "step_in_backward would step before FSDP reduces the gradients; use step"
+            )
         for key, members in listed.items():
             hook = partial(self._on_gradient, members)
             self._hooks[key] = members[0].param.register_post_accumulate_grad_hook(hook)
@@ -82,7 +86,9 @@ class InBackward:
                 self._is_unscaled = True
                 torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
             plan = self._plans.get(id(param))
-            self._plans[id(param)] = self._optimizer._update([param] * len(members), lambda: members, plan)
+            self._plans[id(param)] = self._optimizer._update(
+                [param] * len(members), lambda: members, plan
+            )
             self._updated.add(id(param))
         finally:
             param.grad = None
@@ -115,7 +121,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:
     """
     inner = unwrap(optimizer)
     if not isinstance(inner, FusedOptimizer):
-        raise TypeError(f"optimizer is a {type(inner).__name__}; call numbakern.optim.fuse on it first")
+        raise TypeError(
+            f"optimizer is a {type(inner).__name__}; call numbakern.optim.fuse on it first"
+        )
     if inner._in_backward is not None:
         raise RuntimeError("this optimizer already steps in backward; remove that handle first")
     if getattr(optimizer, "scaler", None) is not None:  # accelerate's

@@ -31,8 +31,7 @@ from ..codegen import (
 from .rounding import WIDTH, Keeper, noise_at, noise_key
 from .rule import MAX_MOMENTS, Rule
 
-import os
-AHEAD = int(os.environ.get("AH", 512))  # elements: far enough to cover the latency of memory, and to cross into the next page
+AHEAD = 512  # elements to prefetch by: far enough to cover the latency of memory
 
 
 class Row(NamedTuple):
@@ -93,8 +92,14 @@ class UpdateJob(NamedTuple):
 @specialised
 def update_kernel(variant: Variant) -> Any:
     record, prepare, rule = variant.rule.hyperparameters, variant.rule.prepare, variant.rule.update
-    param_format, grad_format, master_format = variant.param, variant.grad, variant.param_keeper.extra
-    first, second, third = (variant.moment if i < variant.moments else ABSENT for i in range(MAX_MOMENTS))
+    param_format, grad_format, master_format = (
+        variant.param,
+        variant.grad,
+        variant.param_keeper.extra,
+    )
+    first, second, third = (
+        variant.moment if i < variant.moments else ABSENT for i in range(MAX_MOMENTS)
+    )
     maths = FLOAT64 if param_format == FLOAT64 else FLOAT32
     read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
     keep_moment = variant.moment_keeper.write
@@ -109,7 +114,9 @@ def update_kernel(variant: Variant) -> Any:
         keep_moment(values, values, where(absolute(moment) < negligible, 0.0, moment), count, noise)
 
     @inline
-    def update_vector(row: Any, i: int, n: int, grad_scale: float, h: Any, constants: Any, key: Any) -> None:
+    def update_vector(
+        row: Any, i: int, n: int, grad_scale: float, h: Any, constants: Any, key: Any
+    ) -> None:
         param, master = pointer(row.param, param_format) + i, pointer(row.master, master_format) + i
         at_m = pointer(row.first_moment, first) + i
         at_v = pointer(row.second_moment, second) + i

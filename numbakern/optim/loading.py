@@ -19,7 +19,9 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
         )
     loaded = []
     for group, values in zip(groups, saved, strict=True):
-        if (version := values.get(options.FORMAT_KEY, 1)) not in range(1, options.FORMAT_VERSION + 1):
+        if (version := values.get(options.FORMAT_KEY, 1)) not in range(
+            1, options.FORMAT_VERSION + 1
+        ):
             raise ValueError(
                 f"the state dict has format {version!r}, but this numbakern reads up to "
                 f"{options.FORMAT_VERSION}; upgrade numbakern"
@@ -30,7 +32,9 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
         try:
             rule.read(merged)
         except KeyError as error:
-            raise ValueError(f"the state dict has no {error}, so it is not one of {rule.name}") from None
+            raise ValueError(
+                f"the state dict has no {error}, so it is not one of {rule.name}"
+            ) from None
         loaded.append(merged)
     options.guard(loaded)
     return loaded
@@ -38,7 +42,11 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
 
 def _loaded_state(rule: Rule, group: Group, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
     """Copies, so that stepping never writes into the caller's state dict."""
-    dtype = storage(param.dtype, options.precision(group)).moment_dtype if suits_kernel(param) else param.dtype
+    dtype = (
+        storage(param.dtype, options.precision(group)).moment_dtype
+        if suits_kernel(param)
+        else param.dtype
+    )
     state = {}
     for key, value in saved.items():
         if key == "step":
@@ -48,7 +56,11 @@ def _loaded_state(rule: Rule, group: Group, param: Tensor, saved: dict[str, Any]
             wanted = dtype if key in rule.moments(group) else value.dtype
             if key in MASTER_KEYS and value.dtype is not MASTER_KEYS[key]:
                 continue  # it has been through torch's loader, which casts it to nonsense
-            if value.shape == param.shape and not value.is_sparse and shards.placement(value) == shards.placement(param):
+            if (
+                value.shape == param.shape
+                and not value.is_sparse
+                and shards.placement(value) == shards.placement(param)
+            ):
                 value = torch.empty_like(param, dtype=wanted).copy_(value)
             else:
                 value = value.to(param.device, wanted, copy=True)
@@ -56,9 +68,15 @@ def _loaded_state(rule: Rule, group: Group, param: Tensor, saved: dict[str, Any]
     return state
 
 
-def load(rule: Rule, groups: list[Group], state_dict: dict[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
+def load(
+    rule: Rule, groups: list[Group], state_dict: dict[str, Any]
+) -> tuple[list[Group], dict[Any, Any]]:
     """The groups, still with numbers for parameters, and the state by parameter. Changes nothing."""
-    loaded, saved, state = _loaded_groups(rule, groups, state_dict["param_groups"]), dict(state_dict["state"]), {}
+    loaded, saved, state = (
+        _loaded_groups(rule, groups, state_dict["param_groups"]),
+        dict(state_dict["state"]),
+        {},
+    )
     for group, values in zip(groups, loaded, strict=True):
         for param, number in zip(group["params"], values["params"], strict=True):
             if number in saved:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,15 @@ from .kernels import Row, Variant
 from .options import precision
 from .rounding import NEAREST
 from .rule import MAX_MOMENTS, Group, Rule
-from .state import check_state, dense_order, replacements, same_order, storage, suits_kernel
+from .state import (
+    Storage,
+    check_state,
+    dense_order,
+    replacements,
+    same_order,
+    storage,
+    suits_kernel,
+)
 
 
 class Member(NamedTuple):
@@ -48,8 +57,13 @@ class KernelWork:
         key = start = 0
         if self.seed is not None:
             digest = hashlib.sha256(f"{self.seed} {self.member.number}".encode()).digest()
-            key, start = int.from_bytes(digest[:7], "little"), shards.first_element(self.member.param)
-        return Row._make((param.data_ptr(), grad.data_ptr(), *state, 0, param.numel(), self.is_new, key, start))
+            key, start = (
+                int.from_bytes(digest[:7], "little"),
+                shards.first_element(self.member.param),
+            )
+        return Row._make(
+            (param.data_ptr(), grad.data_ptr(), *state, 0, param.numel(), self.is_new, key, start)
+        )
 
     def update_alone(self, hyperparameters: Any, grad_scale: float) -> None:
         """Update through dense copies of what needs them. Right for any layout and overlap."""
@@ -64,6 +78,14 @@ class KernelWork:
             self.param.detach().copy_(param)
 
 
+@cache
+def variant(
+    rule: Rule, moments: int, param: torch.dtype, grad: torch.dtype, kept: Storage
+) -> Variant:
+    formats = FORMATS[param], FORMATS[grad], FORMATS[kept.moment_dtype]
+    return Variant(rule, *formats, moments, kept.param_keeper, kept.moment_keeper)
+
+
 def _check_tensors(name: str, rule: Rule, param: Tensor, grad: Tensor) -> None:
     if grad.shape != param.shape:
         raise ValueError(
@@ -71,13 +93,17 @@ def _check_tensors(name: str, rule: Rule, param: Tensor, grad: Tensor) -> None:
             "clear the gradient after resizing a parameter"
         )
     if grad.is_sparse and not rule.takes_sparse:
-        raise RuntimeError(f"{rule.name} does not support sparse gradients, which {name} has; use SparseAdam")
+        raise RuntimeError(
+            f"{rule.name} does not support sparse gradients, which {name} has; use SparseAdam"
+        )
     param, grad = shards.local(param), shards.local(grad)
     if is_plain(grad):
         check_storage(f"the gradient of {name}", grad)
     if is_plain(param):
         check_storage(name, param)
-        if param.numel() and any(n > 1 and not step for n, step in zip(param.shape, param.stride(), strict=True)):
+        if param.numel() and any(
+            n > 1 and not step for n, step in zip(param.shape, param.stride(), strict=True)
+        ):
             raise RuntimeError(f"{name} is expanded, so its elements share memory; clone it")
 
 
@@ -96,7 +122,9 @@ def _check_torch_can_honour(name: str, group: Group, param: Tensor) -> None:
     )
 
 
-def examine(member: Member, rule: Rule, group: Group, state: Mapping[str, Any]) -> KernelWork | None:
+def examine(
+    member: Member, rule: Rule, group: Group, state: Mapping[str, Any]
+) -> KernelWork | None:
     """Check a parameter, changing nothing. Returns None if torch must update it."""
     param, grad, name = member.param, member.param.grad, f"parameter {member.number}"
     assert grad is not None
@@ -125,11 +153,12 @@ def examine(member: Member, rule: Rule, group: Group, state: Mapping[str, Any]) 
     new_state = replacements(rule, group, param, state, order)
     step_key = "step" if rule.counts_steps or kept.is_stochastic else None
     keys = (kept.master_key, *moments, *[None] * (MAX_MOMENTS - len(moments)), step_key)
-    formats = (FORMATS[dtype] for dtype in (param.dtype, grad.dtype, kept.moment_dtype))
-    whole = {key: shards.local(new_state[key] if key in new_state else state[key]) for key in keys if key}
+    whole = {
+        key: shards.local(new_state[key] if key in new_state else state[key]) for key in keys if key
+    }
     return KernelWork(
         member,
-        Variant(rule, *formats, len(moments), kept.param_keeper, kept.moment_keeper),
+        variant(rule, len(moments), param.dtype, grad.dtype, kept),
         shards.local(param),
         shards.local(grad),
         keys,

@@ -38,7 +38,9 @@ def grad_norm(plan: Plan, params: list[Tensor], shard_group: Any) -> tuple[float
     for launch in plan.launches:
         squares[launch.spread] += launch.batch.sum_of_squared_grads()
     for member in (*(work.member for work in plan.alone), *plan.for_torch):
-        squares[shards.spread(member.param)] += _sum_of_squares(_values(_settled_grad(member.param)))
+        squares[shards.spread(member.param)] += _sum_of_squares(
+            _values(_settled_grad(member.param))
+        )
 
     # The squares of finite float64 gradients can overflow, so look before calling them non-finite.
     is_bad = not math.isfinite(sum(squares.values())) and not all(
@@ -46,6 +48,9 @@ def grad_norm(plan: Plan, params: list[Tensor], shard_group: Any) -> tuple[float
     )
     if len(squares) == 1 and shard_group is None:
         return math.sqrt(squares[None]), not is_bad
-    sums = {key: torch.tensor([part, is_bad], dtype=torch.float64, device="cpu") for key, part in squares.items()}
+    sums = {
+        key: torch.tensor([part, is_bad], dtype=torch.float64, device="cpu")
+        for key, part in squares.items()
+    }
     total, bad = shards.sum_over_ranks(sums, shard_group).tolist()
     return math.sqrt(total), not bad

@@ -17,9 +17,13 @@ class Written:
     """The memory that a step writes: parameters and state."""
 
     def __init__(self, works: Sequence[KernelWork]) -> None:
-        written = [(*_extent(t), i) for i, w in enumerate(works) for t in (w.param, *w.state.values())]
+        written = [
+            (*_extent(t), i) for i, w in enumerate(works) for t in (w.param, *w.state.values())
+        ]
         table = np.array(sorted(row for row in written if row[0] < row[1]), np.int64).reshape(-1, 3)
-        self._starts, self._ends, self._owners = (np.ascontiguousarray(column) for column in table.T)
+        self._starts, self._ends, self._owners = (
+            np.ascontiguousarray(column) for column in table.T
+        )
         self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])  # of the first n
 
     def touches(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -26,7 +26,13 @@ class Launch(NamedTuple):
 
 def _settings(rule: Rule, groups: list[Group]) -> list[tuple[Any, ...]]:
     return [
-        (len(g["params"]), rule.moments(g), options.precision(g), g["differentiable"], g.get("capturable"))
+        (
+            len(g["params"]),
+            rule.moments(g),
+            options.precision(g),
+            g["differentiable"],
+            g.get("capturable"),
+        )
         for g in groups
     ]
 
@@ -34,7 +40,9 @@ def _settings(rule: Rule, groups: list[Group]) -> list[tuple[Any, ...]]:
 class Plan:
     """Making or refreshing one checks everything and changes nothing."""
 
-    def __init__(self, rule: Rule, groups: list[Group], members: Sequence[Member], states: States) -> None:
+    def __init__(
+        self, rule: Rule, groups: list[Group], members: Sequence[Member], states: States
+    ) -> None:
         self._rule, self._settings = rule, _settings(rule, groups)
         self._params = [member.param for member in members]
         self._ids = list(map(id, self._params))
@@ -47,7 +55,9 @@ class Plan:
         works = {i: work for i, work in examined.items() if work}
         self._written = Written(list(works.values()))
         shared = self._written.shared(list(works.values()))
-        batched = {i: w for n, (i, w) in enumerate(works.items()) if n not in shared and w.is_in_place()}
+        batched = {
+            i: w for n, (i, w) in enumerate(works.items()) if n not in shared and w.is_in_place()
+        }
         self._positions = list(batched)
         self._others = [members[i] for i in active if i not in batched]
         self._sort_others([examined[i] for i in active if i not in batched])
@@ -57,13 +67,17 @@ class Plan:
 
         self.launches = _launches(list(batched.values()))
         self.changed = [work.member.param for work in works.values()]
-        self.changed += [work.param for work in works.values() if work.param is not work.member.param]
+        self.changed += [
+            work.param for work in works.values() if work.param is not work.member.param
+        ]
         self._watch = Watch(list(batched.values()))
         self._grad_addresses = addresses([work.grad for work in batched.values()])
         self._grad_sizes = np.array([work.grad.nbytes for work in batched.values()], np.int64)
 
     def _examine(self, member: Member, groups: list[Group], states: States) -> KernelWork | None:
-        return examine(member, self._rule, groups[member.group_number], states.get(member.param, {}))
+        return examine(
+            member, self._rule, groups[member.group_number], states.get(member.param, {})
+        )
 
     def _sort_others(self, examined: list[KernelWork | None]) -> None:
         self.alone = [work for work in examined if work]
@@ -77,7 +91,9 @@ class Plan:
         """Let go of this step's gradients and state."""
         self.alone, self.new_state = [], []
 
-    def refresh(self, groups: list[Group], params: list[Tensor], grads: list[Any], states: States) -> bool:
+    def refresh(
+        self, groups: list[Group], params: list[Tensor], grads: list[Any], states: States
+    ) -> bool:
         """Point the plan at this step's gradients. Returns False if it no longer holds."""
         if not (
             self._is_reusable
@@ -106,8 +122,14 @@ class Plan:
 def _launches(works: list[KernelWork]) -> list[Launch]:
     places = defaultdict(list)
     for place, work in enumerate(works):
-        places[work.variant, work.member.group_number, shards.spread(work.member.param)].append(place)
+        places[work.variant, work.member.group_number, shards.spread(work.member.param)].append(
+            place
+        )
     return [
-        Launch(Batch(variant, [works[i].row(works[i].param, works[i].grad) for i in rows]), *key, np.array(rows))
+        Launch(
+            Batch(variant, [works[i].row(works[i].param, works[i].grad) for i in rows]),
+            *key,
+            np.array(rows),
+        )
         for (variant, *key), rows in places.items()
     ]

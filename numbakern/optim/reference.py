@@ -24,7 +24,9 @@ class Reference:
     def step(self) -> None:
         """One step with the gradients that the original parameters have now."""
         for param, original in zip(self.params, self._originals, strict=True):
-            param.grad = None if original.grad is None else original.grad.to(torch.float64, copy=True)
+            param.grad = (
+                None if original.grad is None else original.grad.to(torch.float64, copy=True)
+            )
         self.optimizer.step()
         for param, original in zip(self.params, self._originals, strict=True):
             param.copy_(param.to(original.dtype))

@@ -49,7 +49,11 @@ def storage(dtype: torch.dtype, options: Precision) -> Storage:
 
 
 def suits_kernel(tensor: Tensor) -> bool:
-    return tensor.dtype in KERNEL_DTYPES and is_plain(shards.local(tensor)) and not shards.is_partial(tensor)
+    return (
+        tensor.dtype in KERNEL_DTYPES
+        and is_plain(shards.local(tensor))
+        and not shards.is_partial(tensor)
+    )
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:
@@ -88,16 +92,25 @@ def check_state(name: str, rule: Rule, group: Group, param: Tensor, state: Any) 
 
 def _fits(value: Tensor, dtype: torch.dtype, order: Tensor) -> bool:
     shard = shards.local(value)
-    return value.dtype is dtype and is_plain(shard) and not shard.is_neg() and same_order(shard, order)
+    return (
+        value.dtype is dtype and is_plain(shard) and not shard.is_neg() and same_order(shard, order)
+    )
 
 
-def replacements(rule: Rule, group: Group, param: Tensor, state: Mapping[str, Any], order: Tensor) -> dict[str, Tensor]:
+def replacements(
+    rule: Rule, group: Group, param: Tensor, state: Mapping[str, Any], order: Tensor
+) -> dict[str, Tensor]:
     """What to put into checked `state` for the kernel to use it: whatever it lacks, and copies of
     what has another dtype, or another layout than the dense tensor `order`.
     """
     kept, new = storage(param.dtype, precision(group)), {}
     step = state.get("step", 0)
-    step_fits = type(step) is Tensor and step.dtype is torch.float32 and is_plain(step) and not step.is_neg()
+    step_fits = (
+        type(step) is Tensor
+        and step.dtype is torch.float32
+        and is_plain(step)
+        and not step.is_neg()
+    )
     if (rule.counts_steps or kept.is_stochastic) and not step_fits:
         new["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
     wanted = {key: (kept.moment_dtype, start) for key, start in rule.moments(group).items()}

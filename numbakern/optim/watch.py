@@ -55,7 +55,8 @@ class Watch:
                 and self._measure(tensors) == self._extents
                 and all(map(is_, state, map(call, self._state)))
                 and addresses(state) == self._state_extents[0]
-                and list(map(UntypedStorage.nbytes, map(call, self._state_storages))) == self._state_extents[1]
+                and list(map(UntypedStorage.nbytes, map(call, self._state_storages)))
+                == self._state_extents[1]
             )
         except (KeyError, TypeError):  # some of the state is gone
             return None

@@ -62,9 +62,15 @@ class Int8Linear(Int8Module):
 
     @classmethod
     def _sharing(
-        cls, codes: Tensor, scales: Tensor, bias: Tensor | None, activation_dtype: torch.dtype | None
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        activation_dtype: torch.dtype | None,
     ) -> Self:
-        layer = cls(codes.shape[1], codes.shape[0], activation_dtype=activation_dtype, device="meta")
+        layer = cls(
+            codes.shape[1], codes.shape[0], activation_dtype=activation_dtype, device="meta"
+        )
         layer.weight, layer.scales = codes.detach().contiguous(), scales.detach().contiguous()
         if bias is not None:
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, False)

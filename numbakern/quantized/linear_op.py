@@ -25,7 +25,9 @@ def _check_shapes(x: Tensor, weight: Tensor, axis: int) -> None:
             f"weight has shape {list(weight.shape)}; it must have two sizes from 1 to {MAX_CHANNELS}"
         )
     if x.dim() == 0 or x.shape[-1] != weight.shape[axis]:
-        raise ValueError(f"x has shape {list(x.shape)}, but its last size must be {weight.shape[axis]}")
+        raise ValueError(
+            f"x has shape {list(x.shape)}, but its last size must be {weight.shape[axis]}"
+        )
 
 
 def _checked(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, axis: int) -> Matrices:
@@ -39,7 +41,11 @@ def _prepared(inputs: tuple[Tensor], tensors: Any, int8: bool) -> Callable[[Tens
     (x,), (weight, scales, bias) = inputs, tensors
     weights = _checked(x, weight, scales, bias, 1)
     (rows, channels), packing = weight.shape, choose_packing(x.itemsize, int8)
-    shape, row_bytes, is_ready = (*x.shape[:-1], rows), packing.row_bytes(channels), contiguous(x) is x
+    shape, row_bytes, is_ready = (
+        (*x.shape[:-1], rows),
+        packing.row_bytes(channels),
+        contiguous(x) is x,
+    )
     parts = [
         (first, projector(size, (rows, channels), weights, packing, _one_group(size, row_bytes)))
         for first, size in chunks(x.numel() // channels, row_bytes)
@@ -64,7 +70,12 @@ def _linear_back(grad: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     out, grad = grad.new_empty((*grad.shape[:-1], channels)), grad.reshape(-1, rows)
     for first, size in chunks(len(grad), 4 * (rows + channels)):
         sums = padded_zeros(size, channels)
-        project_back(contiguous(grad[first : first + size].float()), weights, _one_group(size, 4 * rows), sums)
+        project_back(
+            contiguous(grad[first : first + size].float()),
+            weights,
+            _one_group(size, 4 * rows),
+            sums,
+        )
         out.view(-1, channels)[first : first + size] = sums
     return out
 
@@ -101,11 +112,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 # The two operators are each other's transpose, so derivatives of any order are right.
 operators.define_gradient(_LINEAR, _backward, _save)
 operators.define_gradient(
-    _LINEAR_BACK, lambda ctx, grad: (_LINEAR(grad, *ctx.saved_tensors, None, False), None, None), _save
+    _LINEAR_BACK,
+    lambda ctx, grad: (_LINEAR(grad, *ctx.saved_tensors, None, False), None, None),
+    _save,
 )
 
 
-def int8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool) -> Tensor:
+def int8_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool
+) -> Tensor:
     x = operators.autocast(x)
     run = _LINEAR if operators.is_watched(x, scales, bias) else _linear
     return run(x, weight, scales, bias, int8)

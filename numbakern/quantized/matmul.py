@@ -43,8 +43,7 @@ NARROW = WIDE // 2
 MAX_TASK_ROWS = 128
 SUMS = MAX_TASK_ROWS * MAX_TOKENS
 ACTIVATION_CACHE_BYTES = TARGET.cache_bytes // 2
-import os
-PREFETCH_BYTES = int(os.environ.get("PB", 1024))  # ahead of a stream: covers the latency of memory
+PREFETCH_BYTES = 1024  # ahead of a stream: far enough to cover the latency of memory
 
 
 def _tile(packing: Packing, width: int) -> Any:
@@ -58,7 +57,17 @@ def _tile(packing: Packing, width: int) -> Any:
         return convert(codes ^ offset, format)
 
     @inline
-    def tile(rows: Any, inputs: Any, offsets: Any, last: int, start: int, stop: int, sums: Any, ahead: int, pace: int) -> None:
+    def tile(
+        rows: Any,
+        inputs: Any,
+        offsets: Any,
+        last: int,
+        start: int,
+        stop: int,
+        sums: Any,
+        ahead: int,
+        pace: int,
+    ) -> None:
         """Add channels `start` to `stop` of ROWS rows times `width` tokens to `sums`."""
         tokens = across(inputs, offsets, last, width)
         for first in range(start, stop, BLOCK):

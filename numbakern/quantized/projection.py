@@ -30,7 +30,9 @@ class Multiplier(NamedTuple):
 
 
 def multiplier(packing: Packing) -> Multiplier:
-    return Multiplier(pack_kernel(packing).address, matmul_kernel(packing).address, pool(), threads())
+    return Multiplier(
+        pack_kernel(packing).address, matmul_kernel(packing).address, pool(), threads()
+    )
 
 
 @inline
@@ -78,7 +80,9 @@ class ProjectJob(NamedTuple):
 def project_kernel(job: ProjectJob, _: int) -> None:
     using, products, packed = job.using, job.products, job.packed
     pack(using, job.x, job.tokens, job.channels, packed, job.packed_stride)
-    count = list_products(products, job.weights, job.starts, job.experts, job.inputs, job.out, job.rows)
+    count = list_products(
+        products, job.weights, job.starts, job.experts, job.inputs, job.out, job.rows
+    )
     multiply(using, products, count, job.rows, job.channels, packed, job.rows)
 
 
@@ -129,7 +133,9 @@ class ProjectBackJob(NamedTuple):
 @kernel
 def project_back_kernel(job: ProjectBackJob, _: int) -> None:
     products, stride = job.matmul.products, job.matmul.out_stride
-    count = list_products(products, job.weights, job.starts, job.experts, job.inputs, job.out, stride)
+    count = list_products(
+        products, job.weights, job.starts, job.experts, job.inputs, job.out, stride
+    )
     launch(job.address, job.matmul, count * job.matmul.tasks_per_product, job.pool)
 
 

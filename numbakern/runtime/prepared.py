@@ -44,7 +44,9 @@ class Prepared:
         self.prepare = prepare
         self._known: dict[Hashable, _Remembered] = {}
 
-    def __call__(self, inputs: tuple[Tensor, ...], weights: tuple[Any, ...], *options: Hashable) -> Any:
+    def __call__(
+        self, inputs: tuple[Tensor, ...], weights: tuple[Any, ...], *options: Hashable
+    ) -> Any:
         present = [weight for weight in weights if weight is not None]
         try:
             addresses = [None if weight is None else weight.data_ptr() for weight in weights]
@@ -52,7 +54,11 @@ class Prepared:
             known = self._known.get(key)
         except (AttributeError, RuntimeError, TypeError):  # not dense tensors: prepare will say so
             return self.prepare(inputs, weights, *options)(*inputs)
-        if known and known.is_alike(*inputs, *present) and storage_sizes(present) == known.weight_storages:
+        if (
+            known
+            and known.is_alike(*inputs, *present)
+            and storage_sizes(present) == known.weight_storages
+        ):
             for tensor, (elements, size) in zip(inputs, known.input_extents, strict=True):
                 if (tensor.storage_offset() + elements) * size > tensor.untyped_storage().nbytes():
                     break
@@ -63,5 +69,7 @@ class Prepared:
         if len(self._known) >= MAX_REMEMBERED:
             self._known.clear()
         extents = [(span(tensor), tensor.itemsize) for tensor in inputs]
-        self._known[key] = _Remembered(run, look_alike([*inputs, *present]), extents, storage_sizes(present))
+        self._known[key] = _Remembered(
+            run, look_alike([*inputs, *present]), extents, storage_sizes(present)
+        )
         return run(*inputs)

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint test-long test-arm peers bench
+
+demo: $(VENV)/.runtime
+	$(BIN)/numbakern bench --quick
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-long: $(VENV)/.dev
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 -m hypothesis
+
+test-arm: $(VENV)/.dev
+	$(BIN)/python -m tests.emulation.run
+
+# llama.cpp is built from source, so that it uses all that this CPU has.
+peers: $(VENV)/.dev
+	$(BIN)/pip install -q -e '.[peers]'
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install -q --no-binary llama-cpp-python llama-cpp-python
+
+bench: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m bench.run
+
+# The pin keeps pip from the newest torch. For its CPU build, see the README.
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

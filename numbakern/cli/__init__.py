@@ -1,0 +1,32 @@
+"""The `numbakern` command. It exits with 0, with 1 after an error, 2 for bad usage, 130 on Ctrl-C."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import bench, generate, info, quantize, warmup
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="numbakern", description="Fast CPU kernels for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"numbakern {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in (quantize, generate, info, bench, warmup):
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("\nnumbakern: interrupted", file=sys.stderr)
+        return 130
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        if os.environ.get("NUMBAKERN_TRACEBACK"):
+            raise
+        print(f"numbakern: {error}", file=sys.stderr)
+        return 1
+    return 0

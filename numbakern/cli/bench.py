@@ -1,0 +1,49 @@
+"""Measure the speed-up over torch on this machine, in about two minutes."""
+
+import argparse
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from ..benchmark import report, suites
+from .info import describe, warnings
+from .models import positive
+from .progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf"
+    )
+    parser.add_argument(
+        "--threads", type=positive, metavar="N", help="default: as many as torch uses"
+    )
+    parser.add_argument("--quick", action="store_true", help="a few cases only")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for path in filter(None, (arguments.json, arguments.plot)):  # now, not after two minutes
+        if not path.parent.is_dir() or path.is_dir():
+            raise FileNotFoundError(f"cannot write {path}; name a file in a folder that exists")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot is {arguments.plot}; end it in .png, .svg or .pdf")
+    if arguments.plot and not find_spec("matplotlib"):
+        raise ImportError("--plot needs matplotlib; run: pip install matplotlib")
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    machine = describe()
+    title = f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
+    print(title, *(f"warning: {warning}" for warning in warnings()), sep="\n", flush=True)
+
+    races = suites.demo() if arguments.quick else suites.tour()
+    results = [result for race in progress(races, "measuring") for result in race()]
+    print(report.table(results))
+    print(
+        "\nA ratio is that contender's time over numbakern's; the limit shows how much of it we reach."
+    )
+    if arguments.json:
+        report.write_json(arguments.json, machine, results)
+    if arguments.plot:
+        report.plot(arguments.plot, title, results, list(dict.fromkeys(r.suite for r in results)))

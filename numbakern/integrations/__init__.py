@@ -1,0 +1,1 @@
+"""numbakern inside other libraries: `transformers` and `gpt_fast`."""

@@ -1,0 +1,8 @@
+"""Hugging Face models in int8. Importing this registers the quantiser with transformers."""
+
+from . import versions  # noqa: F401 (checks transformers, before anything imports from it)
+from .config import Int8Config
+from .quantizer import quantize_model
+from .trainer import fuse_trainer
+
+__all__ = ["Int8Config", "fuse_trainer", "quantize_model"]

@@ -1,0 +1,93 @@
+"""`Int8Config`, which is also what a saved model's config.json holds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...quantized.weights import is_int8
+
+METHOD, FORMAT_VERSION = "numbakern", 1
+
+
+@register_quantization_config(METHOD)
+class Int8Config(QuantizationConfigMixin):
+    """Pass as `quantization_config` to `from_pretrained`, to quantise while loading.
+
+    Args:
+        linears: quantise the linear layers too, not only the experts. Routers never are.
+        activation_dtype: `torch.int8` rounds activations to 8 bits in small groups, for speed.
+        modules_to_not_convert: modules to leave in float, with all that they hold. A name matches
+            whole parts of a path, and `*` any one part: "lm_head", "layers.0", "layers.*.mlp".
+    """
+
+    def __init__(
+        self,
+        linears: bool = True,
+        activation_dtype: torch.dtype | None = None,
+        modules_to_not_convert: Iterable[str] | None = None,
+    ) -> None:
+        is_int8(activation_dtype)
+        if isinstance(modules_to_not_convert, str):
+            raise TypeError(f"modules_to_not_convert must be a list: [{modules_to_not_convert!r}]")
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.linears, self.activation_dtype = linears, activation_dtype
+        self.modules_to_not_convert = list(modules_to_not_convert or [])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Int8Config) and vars(self) == vars(other)
+
+    def to_dict(self) -> dict[str, Any]:
+        activation_dtype = self.activation_dtype and "int8"
+        return {
+            **vars(self),
+            "activation_dtype": activation_dtype,
+            "format_version": FORMAT_VERSION,
+        }
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        values = dict(config_dict)
+        if (version := values.pop("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"the checkpoint has format {version!r}, but this numbakern reads up to "
+                f"{FORMAT_VERSION}; upgrade numbakern"
+            )
+        values.pop("quant_method", None)
+        if values.get("activation_dtype") == "int8":
+            values["activation_dtype"] = torch.int8
+        return super().from_dict(values, return_unused_kwargs, **kwargs)
+
+
+def method_of(config: Any) -> str | None:
+    """The name of the method in any quantisation config, be it an object or a dict."""
+    if config is None:
+        return None
+    method = (config if isinstance(config, dict) else vars(config)).get("quant_method", "unknown")
+    return str(getattr(method, "value", method))
+
+
+def already_quantised(how: str) -> ValueError:
+    return ValueError(
+        f"this model is already quantised ({how}), and numbakern starts from float weights; use "
+        "its bf16 release, or dequantise it with its own library and save that first"
+    )
+
+
+_merge_configs = AutoHfQuantizer.merge_quantization_configs
+
+
+def _merge_with_ours(saved: Any, given: Any) -> Any:
+    """transformers has no hook for this, and would advise passing the other method's config."""
+    if not isinstance(given, Int8Config):
+        return _merge_configs(saved, given)
+    if (method := method_of(saved)) != METHOD:
+        raise already_quantised(str(method))
+    merged = Int8Config.from_dict(saved if isinstance(saved, dict) else saved.to_dict())
+    merged.activation_dtype = given.activation_dtype  # the one choice that the files leave open
+    return merged
+
+
+AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_with_ours)  # type: ignore[method-assign,assignment]

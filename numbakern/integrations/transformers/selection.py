@@ -1,0 +1,88 @@
+"""Which modules of a model are quantised."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .config import Int8Config
+from .experts import Recipe, UnsupportedExpertsError, holds_experts, recognise
+
+Selection = dict[str, Recipe | None]  # by module name; None for a linear layer
+
+# A router's rounding changes which experts run, and it is too small to be worth any.
+_ROUTER_NAME = re.compile(r"(^|\.)(\w*router|gate|\w+_expert_gate)(\.|$)")
+_ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
+
+
+def _matches(pattern: str, name: str) -> bool:
+    parts = re.escape(pattern.removesuffix(".weight")).replace(r"\*", r"[^.]*")
+    return bool(re.search(rf"(^|\.){parts}(\.|$)", name))
+
+
+def _kept_in_float32(model: Any) -> Iterable[str]:
+    for module in model.modules():
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+            yield from getattr(module, attribute, None) or ()
+
+
+def tied_head(model: Any) -> str | None:
+    """The name of the output head, if it shares its weight with the embedding."""
+    head = model.get_output_embeddings()
+    name = next((name for name, module in model.named_modules() if module is head), None)
+    tied = getattr(model, "all_tied_weights_keys", {})
+    return name if f"{name}.weight" in tied and f"{name}.weight" not in tied.values() else None
+
+
+def recipe_for(name: str, module: nn.Module) -> Recipe:
+    try:
+        return recognise(module)
+    except UnsupportedExpertsError as reason:
+        skip = re.sub(r"\.\d+(?=\.|$)", ".*", name)
+        raise ValueError(
+            f"cannot quantise {name}, a {type(module).__name__}: {reason}. To leave it in float, "
+            f"pass Int8Config(modules_to_not_convert=[{skip!r}])"
+        ) from None
+
+
+def select(model: Any, config: Int8Config) -> Selection:
+    """Raises ValueError for experts that we cannot compute, and if there is nothing to quantise."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for pattern in config.modules_to_not_convert:
+        if not any(_matches(pattern, name) for name in modules):
+            warnings.warn(
+                f"modules_to_not_convert has {pattern!r}, which matches no module", stacklevel=2
+            )
+    # transformers looks for these anywhere in a parameter's name.
+    wide = [re.compile(pattern.replace("*", ".*")) for pattern in set(_kept_in_float32(model))]
+    uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tied, head = {*ties, *ties.values()}, tied_head(model)
+
+    selection: Selection = {}
+    for name, module in modules.items():
+        weights = {
+            f"{name}.{key}": p for key, p in module.named_parameters(recurse=False) if p.dim() > 1
+        }
+        if (
+            any(_matches(pattern, name) for pattern in config.modules_to_not_convert)
+            or any(pattern.search(key) for pattern in wide for key in weights)
+            or (name != head and any(key in tied or uses[id(p)] > 1 for key, p in weights.items()))
+        ):
+            continue
+        if holds_experts(module):
+            selection[name] = recipe_for(name, module)
+        elif config.linears and type(module) is nn.Linear and weights and module.weight.numel():
+            parent = type(modules[name.rpartition(".")[0]]).__name__
+            if not _ROUTER_NAME.search(name) and not _ROUTER_CLASS.search(parent):
+                selection[name] = None
+    if not selection:
+        raise ValueError(
+            f"nothing in this {type(model).__name__} can be quantised: it has no fused experts"
+            + (" and no plain nn.Linear layers" if config.linears else ", and linears is False")
+            + " outside modules_to_not_convert"
+        )
+    return selection

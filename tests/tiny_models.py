@@ -1,0 +1,86 @@
+"""Tiny random transformers models of any architecture, and their int8 weights in float."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from numbakern.integrations.transformers import Int8Config, surgery
+from numbakern.integrations.transformers.selection import select
+
+SIZES = {
+    "hidden_size d_model n_embd": 64,
+    "intermediate_size ffn_hidden_size d_ff dense_intermediate_size intermediate_size_mlp": 48,
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size expert_ffn_hidden_size prefix_dense_intermediate_size": 40,
+    "vocab_size": 160,
+    "num_attention_heads num_key_value_heads n_heads index_n_heads": 4,
+    "head_dim v_head_dim kv_channels qk_head_dim index_head_dim": 16,
+    "qk_rope_head_dim qk_nope_head_dim": 8,
+    "kv_lora_rank q_lora_rank o_lora_rank": 16,
+    "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num": 8,
+    "num_experts_per_tok moe_topk moe_k top_k_experts num_experts_per_token": 2,
+    "n_group topk_group first_k_dense_replace": 1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "max_position_embeddings": 128,
+}
+SIZES = {name: size for names, size in SIZES.items() for name in names.split()}
+
+
+def tiny_config(model_type, layers=2, **changes):
+    usual = AutoConfig.for_model(model_type).get_text_config()
+    fields = usual.to_dict()
+    values = {name: size for name, size in SIZES.items() if name in fields}
+    values |= {
+        name: layers for name in ("num_hidden_layers", "num_layers", "n_layers") if name in fields
+    }
+    if "kv_lora_rank" in fields:
+        values.pop("head_dim", None)
+    return type(usual)(**values | changes)
+
+
+def tiny_model(model_type, dtype=torch.float32, **changes):
+    return randomised(tiny_config(model_type, **changes), dtype)
+
+
+def randomised(config, dtype=torch.float32):
+    """Weights large enough that every layer, bias and clamp shows in the output."""
+    torch.manual_seed(0)
+    auto = (
+        AutoModelForCausalLM if type(config) in AutoModelForCausalLM._model_mapping else AutoModel
+    )
+    model = auto.from_config(config, dtype=dtype).eval()
+    with torch.no_grad():
+        for name, param in model.named_parameters():
+            if param.dim() > 1 or name.endswith("bias"):
+                param.normal_(std=0.4 if "gate_up_proj" in name else 0.12)
+    return model
+
+
+def rounded(model, config=None):
+    """A float copy whose weights are those that int8 can hold: what ours must compute exactly."""
+    model = copy.deepcopy(model)
+    for name, recipe in surgery.weight_names(select(model, config or Int8Config())).items():
+        weight = model.get_parameter(name).detach().clone()
+        for matrix in recipe.matrices(name.rpartition(".")[2], weight) if recipe else [weight]:
+            scales = (matrix.float().abs().amax(-1, keepdim=True) / 127.5).clamp(min=2.0**-23)
+            matrix.copy_((matrix.float() / scales).round().clamp(-128, 127) * scales)
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, torch.nn.Parameter(weight))
+    return model
+
+
+TOKENS = torch.randint(3, 160, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def outputs(model):
+    extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model(input_ids=TOKENS, **extra)[0].float()
+
+
+def distance(result, expected):
+    """The median over tokens, since a token near a tie may be routed otherwise."""
+    return float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())

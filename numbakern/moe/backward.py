@@ -9,7 +9,7 @@ from ..runtime.scratch import chunks
 from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, tagged
 from ..runtime.threads import pool
 from .activations import ACTIVATIONS, ActivateBackJob, activate_back_kernel
-from .experts import Experts, bad_index, describe
+from .experts import Experts, check_indices, describe
 
 
 def backward(
@@ -27,8 +27,7 @@ def backward(
     if grad.shape != x.shape:
         raise ValueError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
     (count, inner, dim), chosen = experts.w1.shape, indices.shape[-1]
-    if (outside := (indices < -count) | (indices >= count)).any():
-        raise bad_index(indices, int(outside.flatten().nonzero()[0]), count)
+    check_indices(indices, count)
     grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
 
     packing = choose_packing(x.itemsize, int8=False)

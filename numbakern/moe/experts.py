@@ -76,3 +76,9 @@ def bad_index(indices: Tensor, choice: int, experts: int) -> IndexError:
     place = [int(i) for i in torch.unravel_index(torch.tensor(choice), indices.shape)]
     index = int(indices[tuple(place)])
     return IndexError(f"expert_indices{place} is {index}, but the layer has {experts} experts")
+
+
+def check_indices(indices: Tensor, experts: int) -> None:
+    check("expert_indices", indices, (torch.int64, torch.int32))
+    if (outside := (indices < -experts) | (indices >= experts)).any():
+        raise bad_index(indices, int(outside.flatten().nonzero()[0]), experts)

@@ -10,8 +10,9 @@ from ..quantized.linear import Int8Linear, check_size
 from ..quantized.weights import Int8Module, is_int8, quantize
 from ..runtime import operators
 from ..runtime.prepared import Prepared
+from ..runtime.tensors import is_plain
 from .activations import check_activation
-from .experts import MAX_EXPERTS, Experts, check_limits
+from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
 from .forward import forward
 from .functional import apply_experts
 from .routing import plain_gate, prepared_route, route
@@ -38,7 +39,8 @@ class Int8Experts(Int8Module):
             self.register_buffer(name, tensor)
 
     def tensors(self) -> Experts:
-        return Experts._make(_expert_buffers(self._buffers))
+        buffers: Any = self._buffers
+        return Experts(*[buffers[name] for name in Experts._fields])
 
     def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         x, options = operators.autocast(x), (self.activation, self.limit, self.activation_dtype)
@@ -72,6 +74,8 @@ class ConditionalFeedForward(Int8Experts):
                 f"x has shape {list(x.shape)} and expert_indices {list(expert_indices.shape)}, "
                 "but they must be [tokens, dim] and [tokens, experts for each]"
             )
+        if not torch.compiler.is_compiling() and is_plain(expert_indices):
+            check_indices(expert_indices, len(self.tensors().w1))  # while they have their shape
         copies, indices = (
             x.unsqueeze(-2).expand(*expert_indices.shape, -1),
             expert_indices[..., None],

@@ -10,7 +10,7 @@ from ..codegen import inline, multiply_add, sqrt
 from .base import FusedOptimizer
 from .options import Options
 from .rule import Group, Rule
-from .state import dense_order, replacements, suits_kernel
+from .state import replacements, suits_kernel
 
 
 class Hyperparameters(NamedTuple):
@@ -27,10 +27,6 @@ def _read(group: Group) -> Hyperparameters:
     )
 
 
-def _moments(group: Group) -> dict[str, float]:
-    return {"sum": group.get("initial_accumulator_value", 0)}
-
-
 @inline
 def _step_size(h: Any, step: float, is_new: int) -> Any:
     return h.lr / (1 + (step - 1) * h.lr_decay)
@@ -42,7 +38,15 @@ def _adagrad(p: Any, g: Any, squares: Any, _: Any, __: Any, h: Any, step_size: f
     return multiply_add(-step_size, g / (sqrt(squares) + h.eps), p), squares, _, __
 
 
-ADAGRAD = Rule("Adagrad", Hyperparameters, _read, _moments, _step_size, _adagrad)
+ADAGRAD = Rule(
+    "Adagrad",
+    Hyperparameters,
+    _read,
+    lambda _: ("sum",),
+    _step_size,
+    _adagrad,
+    "initial_accumulator_value",
+)
 
 
 class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
@@ -70,16 +74,9 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
             params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags
         )
         self._adopt(options)
-        for group in self.param_groups:  # torch has made their state, in the parameters' dtypes
-            self._start_sums(group)
-
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        if self.state:  # and not in the constructor
-            self._start_sums(param_group)
-
-    def _start_sums(self, group: Group) -> None:
-        """As in torch, sums start at the optimizer's initial value, whatever the group's is."""
-        settings = group | {"initial_accumulator_value": self.defaults["initial_accumulator_value"]}
-        for param in filter(suits_kernel, group["params"]):
-            self.state[param] = replacements(ADAGRAD, settings, param, {}, dense_order(param))
+        # torch makes Adagrad's state at once, in the parameter's dtype. Make it again in ours.
+        for group in self.param_groups:
+            for param in filter(suits_kernel, group["params"]):
+                self.state[param] = replacements(
+                    ADAGRAD, group, param, {}, initial_accumulator_value
+                )

@@ -36,8 +36,8 @@ def _read(group: Group) -> Hyperparameters:
     )
 
 
-def _moments(group: Group) -> dict[str, float]:
-    return {"exp_avg": 0, "exp_avg_sq": 0} | ({"max_exp_avg_sq": 0} if group.get("amsgrad") else {})
+def _moments(group: Group) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group.get("amsgrad") else 2]
 
 
 @inline

@@ -76,7 +76,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups, grads = self.param_groups, list(map(_grad_of, params))
         guard = options.guard(groups)
         if plan is None or not plan.refresh(groups, params, grads, self.state):
-            plan = Plan(self._rule, groups, members(), self.state)
+            start = self.defaults.get(self._rule.start_key, 0)
+            plan = Plan(self._rule, groups, members(), self.state, start)
         clip, is_finite = 1.0, True
         if guard.max_grad_norm is not None or guard.skip_nonfinite:
             options.check(guard._asdict())

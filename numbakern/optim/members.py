@@ -19,7 +19,6 @@ from .rule import MAX_MOMENTS, Group, Rule
 from .state import (
     Storage,
     check_state,
-    dense_order,
     replacements,
     same_order,
     storage,
@@ -123,7 +122,7 @@ def _check_torch_can_honour(name: str, group: Group, param: Tensor) -> None:
 
 
 def examine(
-    member: Member, rule: Rule, group: Group, state: Mapping[str, Any]
+    member: Member, rule: Rule, group: Group, state: Mapping[str, Any], start: float
 ) -> KernelWork | None:
     """Check a parameter, changing nothing. Returns None if torch must update it."""
     param, grad, name = member.param, member.param.grad, f"parameter {member.number}"
@@ -149,8 +148,7 @@ def examine(
 
     options = precision(group)
     kept = storage(param.dtype, options)
-    order = shards.local(param) if is_dense(shards.local(param)) else dense_order(param)
-    new_state = replacements(rule, group, param, state, order)
+    new_state = replacements(rule, group, param, state, start)
     step_key = "step" if rule.counts_steps or kept.is_stochastic else None
     keys = (kept.master_key, *moments, *[None] * (MAX_MOMENTS - len(moments)), step_key)
     whole = {

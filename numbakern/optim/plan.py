@@ -41,9 +41,14 @@ class Plan:
     """Making or refreshing one checks everything and changes nothing."""
 
     def __init__(
-        self, rule: Rule, groups: list[Group], members: Sequence[Member], states: States
+        self,
+        rule: Rule,
+        groups: list[Group],
+        members: Sequence[Member],
+        states: States,
+        start: float,
     ) -> None:
-        self._rule, self._settings = rule, _settings(rule, groups)
+        self._rule, self._start, self._settings = rule, start, _settings(rule, groups)
         self._params = [member.param for member in members]
         self._ids = list(map(id, self._params))
         self._has_no_grad = [param.grad is None for param in self._params]
@@ -76,7 +81,11 @@ class Plan:
 
     def _examine(self, member: Member, groups: list[Group], states: States) -> KernelWork | None:
         return examine(
-            member, self._rule, groups[member.group_number], states.get(member.param, {})
+            member,
+            self._rule,
+            groups[member.group_number],
+            states.get(member.param, {}),
+            self._start,
         )
 
     def _sort_others(self, examined: list[KernelWork | None]) -> None:

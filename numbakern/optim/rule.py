@@ -18,11 +18,11 @@ class Rule:
     # moments below its `negligible` are stored as zero, since denormals are slow to compute with.
     hyperparameters: type = field(repr=False)
     read: Callable[[Group], tuple[float, ...]] = field(repr=False)  # those of a parameter group
-    # The state's keys, and the value that each starts at
-    moments: Callable[[Group], dict[str, float]] = field(repr=False)
+    moments: Callable[[Group], tuple[str, ...]] = field(repr=False)  # their keys in the state
     # (hyperparameters, step, whether the moments are new) -> what is constant over one tensor
     prepare: Callable[..., Any] = field(repr=False)
     # (parameter, gradient, MAX_MOMENTS moments, hyperparameters, constants) -> parameter, moments
     update: Callable[..., Any] = field(repr=False)
+    start_key: str = ""  # the argument that moments start at, if not at zero
     counts_steps: bool = True
     takes_sparse: bool = True

@@ -26,8 +26,8 @@ def _read(group: Group) -> Hyperparameters:
     return Hyperparameters(*numbers, bool(group.get("nesterov")))
 
 
-def _moments(group: Group) -> dict[str, float]:
-    return {"momentum_buffer": 0} if group["momentum"] else {}
+def _moments(group: Group) -> tuple[str, ...]:
+    return ("momentum_buffer",) if group["momentum"] else ()
 
 
 @inline

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.tensors import check_storage, is_plain
+from ..runtime.tensors import check_storage, is_dense, is_plain
 from . import shards
 from .options import Precision, precision
 from .rounding import COPIED_MASTER, NEAREST, SPLIT_MASTER, STOCHASTIC, Keeper
@@ -90,18 +90,19 @@ def check_state(name: str, rule: Rule, group: Group, param: Tensor, state: Any) 
         check_storage(f"step of {name}", step)
 
 
-def _fits(value: Tensor, dtype: torch.dtype, order: Tensor) -> bool:
+def _fits(value: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
     shard = shards.local(value)
+    order = param if is_dense(param) else torch.empty_like(param, device="meta")  # as its copy has
     return (
         value.dtype is dtype and is_plain(shard) and not shard.is_neg() and same_order(shard, order)
     )
 
 
 def replacements(
-    rule: Rule, group: Group, param: Tensor, state: Mapping[str, Any], order: Tensor
+    rule: Rule, group: Group, param: Tensor, state: Mapping[str, Any], start: float
 ) -> dict[str, Tensor]:
     """What to put into checked `state` for the kernel to use it: whatever it lacks, and copies of
-    what has another dtype, or another layout than the dense tensor `order`.
+    what has another dtype, or another layout than the parameter. New moments hold `start`.
     """
     kept, new = storage(param.dtype, precision(group)), {}
     step = state.get("step", 0)
@@ -113,19 +114,14 @@ def replacements(
     )
     if (rule.counts_steps or kept.is_stochastic) and not step_fits:
         new["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
-    wanted = {key: (kept.moment_dtype, start) for key, start in rule.moments(group).items()}
+    wanted = dict.fromkeys(rule.moments(group), (kept.moment_dtype, start))
     if kept.master_key:
         wanted[kept.master_key] = (MASTER_KEYS[kept.master_key], 0)
-    for key, (dtype, start) in wanted.items():
+    for key, (dtype, first) in wanted.items():
         value = state.get(key)
         if value is None or (key in MASTER_KEYS and value.dtype is not dtype):
             # A master of zeros reads as the parameter. So must one that torch's loader has cast.
-            new[key] = torch.full_like(param, start, dtype=dtype)
-        elif not _fits(value, dtype, order):
+            new[key] = torch.full_like(param, first, dtype=dtype)
+        elif not _fits(value, dtype, shards.local(param)):
             new[key] = torch.empty_like(param, dtype=dtype).copy_(value.detach())
     return new
-
-
-def dense_order(param: Tensor) -> Tensor:
-    """A tensor with no memory, and the dense layout that the kernel sees this parameter in."""
-    return torch.empty_like(shards.local(param), device="meta")

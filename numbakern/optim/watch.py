@@ -6,7 +6,7 @@ list, which stays in C. Nothing here keeps a gradient or a moment alive.
 
 import weakref
 from collections.abc import Mapping, Sequence
-from operator import call, getitem, is_
+from operator import call, getitem
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -21,43 +21,44 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class Watch:
+    """The parameters, gradients and state of `works`, as they are now."""
+
     def __init__(self, works: Sequence[KernelWork]) -> None:
         self._params = [work.member.param for work in works]
         self._placements = list(map(shards.placement, self._params))
         self._is_sharded = any(self._placements)
-        tensors = [work.param for work in works] + [work.grad for work in works]
-        self._is_alike = look_alike(tensors)
-        self._extents = self._measure(tensors)
-
         self._owners = [number for number, work in enumerate(works) for _ in work.state]
         self._keys = [key for work in works for key in work.state]
-        state = [tensor for work in works for tensor in work.state.values()]
-        self._state = list(map(weakref.ref, state))
-        self._state_storages = [weakref.ref(tensor.untyped_storage()) for tensor in state]
-        self._state_extents = addresses(state), storage_sizes(state)
 
-    def _measure(self, tensors: list[Tensor]) -> tuple[list[int], ...]:
-        params, grads = tensors[: len(self._params)], tensors[len(self._params) :]
-        return addresses(params), list(map(Tensor.storage_offset, grads)), storage_sizes(tensors)
+        written = [w.param for w in works] + [t for w in works for t in w.state.values()]
+        grads = [work.grad for work in works]
+        self._is_alike = look_alike(written + grads)
+        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in written]
+        self._extents = self._measure(written, grads)
+
+    def _measure(self, written: list[Tensor], grads: list[Tensor]) -> tuple[list[int], ...]:
+        """What is written must stay where it is. A gradient may move, to a storage as large."""
+        return (
+            addresses(written),
+            list(map(UntypedStorage.nbytes, map(call, self._storages))),
+            list(map(Tensor.storage_offset, grads)),
+            storage_sizes(grads),
+        )
 
     def grad_addresses(self, grads: list[Tensor], states: Mapping[Tensor, Any]) -> list[int] | None:
         """Where the gradients lie now, or None if anything else about the tensors has changed."""
         try:
             owners = list(map(states.get, self._params)) if self._keys else []
-            state = list(map(getitem, map(owners.__getitem__, self._owners), self._keys))
-            tensors = self._params + grads
+            written = [
+                *self._params,
+                *map(getitem, map(owners.__getitem__, self._owners), self._keys),
+            ]
             if self._is_sharded:
                 if list(map(shards.placement, grads)) != self._placements:
                     return None
-                tensors, state = list(map(shards.local, tensors)), list(map(shards.local, state))
-            is_same = (
-                self._is_alike(*tensors)
-                and self._measure(tensors) == self._extents
-                and all(map(is_, state, map(call, self._state)))
-                and addresses(state) == self._state_extents[0]
-                and list(map(UntypedStorage.nbytes, map(call, self._state_storages)))
-                == self._state_extents[1]
-            )
-        except (KeyError, TypeError):  # some of the state is gone
-            return None
-        return addresses(tensors[len(grads) :]) if is_same else None
+                written, grads = list(map(shards.local, written)), list(map(shards.local, grads))
+            if self._is_alike(*written, *grads) and self._measure(written, grads) == self._extents:
+                return addresses(grads)
+        except (KeyError, TypeError):  # some of the state, or a storage, is gone
+            pass
+        return None

@@ -1,0 +1,62 @@
+"""Every kind of CPU: run if this machine can, and otherwise compiled."""
+
+import pytest
+
+from numbakern.codegen.target import LEVELS, TARGET, runs_here
+from tests.support import finish, run_python, start_python
+
+KERNEL_TESTS = [
+    "tests/codegen/test_vocabulary.py",
+    "tests/optim/test_properties.py",
+    "tests/moe/test_properties.py",
+    "tests/quantized/test_properties.py",
+    "tests/runtime/guarded.py",
+]
+INSTRUCTIONS = {
+    "avx512-vnni": ["vpdpwssd", "vpdpbusd", "zmm"],
+    "avx2-vnni": ["vpdpwssd", "vpdpbusd", "ymm"],
+    "neon": ["fmla"],
+    "neon-dotprod": ["sdot"],
+}
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_kernel_properties_hold(level):
+    if not runs_here(LEVELS[level]) or str(LEVELS[level]) == str(TARGET):
+        pytest.skip("this machine cannot run it, or the rest of the suite does")
+    arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS]
+    assert " passed" in finish(
+        start_python(*arguments, NUMBAKERN_CPU=level, HYPOTHESIS_PROFILE="brief")
+    )
+
+
+@pytest.mark.parametrize("level", INSTRUCTIONS)
+def test_every_kernel_compiles_and_uses_the_best_instructions(level):
+    assembly = run_python(
+        """
+        from numbakern.cli.warmup import layer_kernels, optimizer_kernels
+        for kernel in (*layer_kernels(), *optimizer_kernels()):
+            print(kernel.assembly())
+        """,
+        NUMBAKERN_CPU=level,
+    )
+    assert [name for name in INSTRUCTIONS[level] if name not in assembly] == []
+    assert ("sdot" in assembly) == (level == "neon-dotprod")
+
+
+def test_a_cpu_that_is_not_this_one_is_refused():
+    level = next(name for name, target in LEVELS.items() if not runs_here(target))
+    code = """
+        import pytest, torch, numbakern
+        with pytest.raises(RuntimeError, match="unset NUMBAKERN_CPU"):
+            numbakern.Int8Linear(4, 4)(torch.ones(4))
+        print("refused")
+    """
+    assert "refused" in run_python(code, NUMBAKERN_CPU=level)
+
+
+def test_numbas_own_settings_narrow_the_target():
+    code = "from numbakern.codegen import LANES; print(LANES)"
+    assert (
+        run_python(code, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "4\n"
+    )

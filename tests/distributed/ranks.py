@@ -1,0 +1,193 @@
+"""What each rank checks. test_ranks.py starts two and three of these."""
+
+import copy
+import io
+import os
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.testing import assert_close
+
+from numbakern.moe import MoEFeedForward, shard_experts
+from numbakern.optim import FusedAdamW
+from tests.support import expected_output, random_layer, worst_error
+
+FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+CLIP = {"lr": 0.01, "eps": 1e-3, "max_grad_norm": 0.1}
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)  # 7 rows shard unevenly, and 1 leaves some ranks nothing
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
+
+
+def sharded_network(dtype=torch.float32):
+    return fully_shard(network(dtype), mesh=dist.init_device_mesh("cpu", (RANKS,)))
+
+
+def fit(model, optimizer, share=True, steps=range(4)):
+    for step in steps:
+        x = torch.randn(6, 5, generator=torch.Generator().manual_seed(step))
+        x = (x.chunk(RANKS)[RANK] if share else x).to(next(model.parameters()).dtype)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+
+def whole(model):
+    return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+
+
+def assert_fused(optimizer):
+    assert not optimizer._plan.for_torch
+    assert not optimizer._plan._others
+
+
+def check_against_one_process():
+    alone = network()
+    reference = FusedAdamW(alone.parameters(), **CLIP)
+    fit(alone, reference, share=False)
+    replicated = nn.parallel.DistributedDataParallel(network(), gradient_as_bucket_view=True)
+    zero_model, sharded = nn.parallel.DistributedDataParallel(network()), sharded_network()
+    zero = ZeroRedundancyOptimizer(
+        zero_model.parameters(), FusedAdamW, shard_group=dist.group.WORLD, **CLIP
+    )
+    for model, optimizer in ((replicated, None), (zero_model, zero), (sharded, None)):
+        optimizer = optimizer or FusedAdamW(model.parameters(), **CLIP)
+        fit(model, optimizer)
+        inner = getattr(optimizer, "optim", optimizer)
+        assert_fused(inner)
+        assert_close((whole(model), inner.grad_norm), (whole(alone), reference.grad_norm))
+    zero.consolidate_state_dict()
+    if RANK == 0:
+        torch.save(zero.state_dict(), io.BytesIO())
+
+
+def check_one_ranks_inf_skips_everywhere():
+    model = sharded_network()
+    optimizer, before = FusedAdamW(model.parameters(), skip_nonfinite=True), whole(model)
+    model(torch.ones(1, 5)).sum().backward()
+    if RANK == 1:
+        model[0].weight.grad.to_local()[0, 0] = torch.inf
+    optimizer.step()
+    assert_close(whole(model), before, rtol=0, atol=0)
+
+
+def check_stochastic_replicas_stay_equal():
+    model = nn.parallel.DistributedDataParallel(network(torch.bfloat16))
+    torch.manual_seed(RANK)
+    fit(model, FusedAdamW(model.parameters(), stochastic_rounding=True))
+    replicas = [None] * RANKS
+    dist.all_gather_object(replicas, model.state_dict())
+    assert_close(replicas[0], replicas[RANK], rtol=0, atol=0)
+
+
+def given_gradients(model, optimizer, steps):
+    from torch.distributed.tensor import distribute_tensor
+
+    for step in steps:
+        torch.manual_seed(step)
+        for param in model.parameters():
+            grad = torch.randn(param.shape).to(param.dtype)
+            is_sharded = hasattr(param, "placements")
+            param.grad = (
+                distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
+            )
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def check_resuming_on_another_number_of_ranks():
+    """Two ranks save after three steps; three ranks load that, and go on."""
+    for name in ("master_weights", "stochastic_rounding"):
+        alone, model = network(torch.bfloat16), sharded_network(torch.bfloat16)
+        reference, optimizer = (FusedAdamW(m.parameters(), **{name: True}) for m in (alone, model))
+        given_gradients(alone, reference, range(6))
+        if RANKS == 2:
+            given_gradients(model, optimizer, range(3))
+        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        (dcp.save if RANKS == 2 else dcp.load)(state, checkpoint_id=f"{FOLDER}/{name}")
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
+        given_gradients(model, optimizer, range(3, 6))
+        assert_fused(optimizer)
+        assert_close(whole(model), whole(alone), rtol=0, atol=0)
+
+
+def check_sharded_experts():
+    torch.manual_seed(0)
+    original, x = random_layer(128, 301), torch.randn(5, 128, requires_grad=True)
+    torch.save(original.state_dict(), path := f"{FOLDER}/layer-{RANKS}-{RANK}.pt")
+    with torch.device("meta"):
+        layer = MoEFeedForward(128, 301, 8, 2)
+    layer.load_state_dict(torch.load(path, mmap=True), assign=True)
+    assert shard_experts(layer, dist.group.WORLD) is layer
+    held = [
+        sum(t.untyped_storage().nbytes() for t in m.cond_ffn.buffers()) for m in (layer, original)
+    ]
+    assert held[0] <= 1.1 * held[1] / RANKS
+    assert worst_error(layer(x), expected_output(original, x)) < 1e-5
+    with torch.no_grad():
+        assert worst_error(layer(x.bfloat16()), expected_output(original, x.bfloat16())) < 4e-3
+    assert_close(layer.cond_ffn(x, layer.route(x)[0]), original.cond_ffn(x, layer.route(x)[0]))
+    assert_close(
+        *(torch.autograd.grad(m(x).square().sum(), (x, m.gate.weight)) for m in (layer, original)),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+    with pytest.raises(ValueError, match="already sharded"):
+        shard_experts(layer)
+
+
+def check_a_sharded_model_with_biases():
+    from numbakern.integrations.transformers import quantize_model
+    from tests.tiny_models import outputs, tiny_model
+
+    model = quantize_model(tiny_model("gpt_oss"))
+    sharded = shard_experts(copy.deepcopy(model))
+    assert_close(outputs(sharded), outputs(model), rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="save before sharding"):
+        sharded.save_pretrained(f"{FOLDER}/sharded")
+
+
+def check_ranks_that_disagree_all_raise():
+    layer = random_layer(inner=160 + (RANK == 1))
+    with pytest.raises(ValueError, match=r"rank 0 has .*160.* but rank 1 has .*161"):
+        shard_experts(layer)
+    assert layer.cond_ffn.shard is None
+
+
+def lose_a_rank():
+    layer = shard_experts(random_layer(), dist.new_group(timeout=timedelta(seconds=20)))
+    with torch.no_grad():
+        layer(torch.ones(1, 128))
+        dist.barrier()
+        if RANK == RANKS - 1:
+            os._exit(0)
+        start = time.monotonic()
+        with pytest.raises(RuntimeError):
+            layer(torch.ones(1, 128))
+    assert time.monotonic() - start < 30
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", f"file://{FOLDER}/store-{RANKS}", timedelta(seconds=200), RANKS, RANK
+    )
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            check()
+    print("checked", flush=True)
+    lose_a_rank()
+    os._exit(0)

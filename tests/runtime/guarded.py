@@ -1,0 +1,113 @@
+"""Every kernel, with every buffer against an unreadable page. A stray access kills the process,
+so test_safety.py runs this file in one of its own.
+"""
+
+import ctypes
+import mmap
+from itertools import product
+
+import pytest
+import torch
+
+from numbakern import Int8Linear
+from numbakern.moe import fused_experts
+from numbakern.optim import FusedAdagrad, FusedAdam, FusedSGD
+from numbakern.runtime import scratch
+from tests.support import random_codes, random_experts, random_layer
+
+PAGE = mmap.PAGESIZE
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def guarded_bytes(size, at_end):
+    inner = -(-size // PAGE) * PAGE
+    memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), dtype=torch.uint8).fill_(0xFF)  # NaN
+    for offset in (0, PAGE + inner):
+        assert _mprotect(memory.data_ptr() + offset, PAGE, 0) == 0
+    return memory[PAGE + (inner - size) * at_end :][:size]
+
+
+@pytest.fixture(params=["start", "end"])
+def guard(request, monkeypatch):
+    """A function that moves a tensor against the page. Outputs and scratch go there too."""
+    at_end = request.param == "end"
+
+    def empty(shape, dtype):
+        return (
+            guarded_bytes(torch.Size(shape).numel() * dtype.itemsize, at_end)
+            .view(dtype)
+            .view(shape)
+        )
+
+    def new_empty(self, *shape, dtype=None):
+        return empty(shape[0] if isinstance(shape[0], tuple) else shape, dtype or self.dtype)
+
+    class GuardedScratch(scratch.Scratch):
+        def __init__(self, size):
+            self.size, self._memory = size, guarded_bytes(size, at_end)
+            self.address = self._memory.data_ptr()
+            self.first_word = (ctypes.c_int64 * 1).from_address(self.address)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(scratch, "Scratch", GuardedScratch)
+    monkeypatch.setattr(scratch, "borrow", GuardedScratch)
+    return lambda tensor: (
+        None if tensor is None else empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        (FusedAdam, torch.float32, {"amsgrad": True}),
+        (FusedAdam, torch.float32, {"state_dtype": torch.bfloat16}),
+        (FusedAdam, torch.float16, {"master_weights": True}),
+        (FusedAdam, torch.bfloat16, {"stochastic_rounding": True}),
+        (FusedSGD, torch.bfloat16, {"master_weights": True, "momentum": 0.9}),
+        (FusedSGD, torch.float64, {}),
+        (FusedAdagrad, torch.bfloat16, {}),
+    ],
+)
+def test_optimizers(guard, kind, dtype, options):
+    params = [guard(torch.randn(size).to(dtype)) for size in (1, 7, 33, 63, 4097, 70_001)]
+    optimizer = kind(params, max_grad_norm=1.0, **options)
+    for _ in range(2):
+        for param in params:
+            param.grad = guard(torch.randn_like(param))
+        optimizer.step()
+        for state in optimizer.state.values():
+            state.update({key: guard(value) for key, value in state.items()})
+    assert all(param.isfinite().all() for param in params)
+
+
+@pytest.mark.parametrize(("dtype", "activation_dtype"), list(product(FLOATS, [None, torch.int8])))
+def test_linear_and_experts(guard, dtype, activation_dtype):
+    for tokens, inner, dim in ((1, 1, 1), (2, 3, 33), (5, 130, 65), (7, 17, 2051), (140, 67, 31)):
+        x, grad = (guard(torch.randn(tokens, dim).to(dtype)) for _ in range(2))
+        codes, scales = random_codes(inner, dim)
+        weights = map(guard, (codes, scales.to(dtype), torch.randn(inner).to(dtype)))
+        y = Int8Linear._sharing(*weights, activation_dtype)(x.requires_grad_())
+        results = [y, *torch.autograd.grad(y, x, guard(y))]
+
+        experts = {
+            k: guard(v) for k, v in random_experts(2, inner, dim, biased=True)._asdict().items()
+        }
+        routes = guard(torch.tensor([[0, 1, 1]] * tokens)), guard(torch.rand(tokens, 3).to(dtype))
+        y = fused_experts(x, *routes, **experts, activation_dtype=activation_dtype)
+        assert all(t.isfinite().all() for t in (*results, y, *torch.autograd.grad(y, x, grad)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gate_dtype"), list(zip(FLOATS, [torch.int8, *FLOATS[1:]], strict=True))
+)
+def test_router(guard, dtype, gate_dtype):
+    for tokens, count, dim in ((1, 1, 1), (3, 5, 33), (9, 67, 130)):
+        layer = random_layer(dim, 1, count, min(count, 3))
+        if gate_dtype is torch.int8:
+            layer.gate = Int8Linear._sharing(*map(guard, random_codes(count, dim)), None, None)
+        else:
+            layer.gate.weight.data = guard(layer.gate.weight.to(gate_dtype))
+        with torch.no_grad():
+            assert layer.route(guard(torch.randn(tokens, dim).to(dtype)))[1].isfinite().all()

@@ -19,7 +19,7 @@ test-long: $(VENV)/.dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 -m hypothesis
 
 test-arm: $(VENV)/.dev
-	$(BIN)/python -m tests.emulation.run
+	tests/emulation/run $(BIN)
 
 # llama.cpp is built from source, so that it uses all that this CPU has.
 peers: $(VENV)/.dev

@@ -24,6 +24,31 @@ from numbakern.integrations.transformers import Int8Config, quantize_model
 from tests.tiny_models import distance, outputs, randomised, rounded, tiny_config
 
 MAX_PARAMETERS = 100e6
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+# What some architectures need, beyond the usual small sizes, to be consistent.
+CHANGES = {
+    "bailing_hybrid": {"n_group": 2, "num_local_experts": 16},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": 64, "hidden_size": 64},
+    },
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"]},
+    "dots1": {"n_shared_experts": 1},
+    "ernie4_5_vl_moe": {
+        "moe_intermediate_size": [40, 24],
+        "rope_parameters": ROPE | {"mrope_section": [3, 3, 2]},
+    },
+    "gemma4": {"enable_moe_block": True},
+    "glm4v_moe": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "glm5_next": {"qk_rope_head_dim": 0},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 8},
+    "hy_v4_vl": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "unlimited_ocr": {"mlp_layer_types": ["dense", "sparse"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def moe_model_types() -> list[str]:
@@ -35,14 +60,14 @@ def moe_model_types() -> list[str]:
             found.setdefault(name, model_type)
             if model_type.replace("-", "_") == name:
                 found[name] = model_type
-    return sorted(found.values())
+    return sorted(name.replace("inkling_audio", "inkling_text") for name in found.values())
 
 
 def build(model_type: str) -> torch.nn.Module:
     """The smallest model that has experts and runs."""
     for layers in (2, 4, 8):
         try:
-            config = tiny_config(model_type, layers)
+            config = tiny_config(model_type, layers, **CHANGES.get(model_type, {}))
             with torch.device("meta"):
                 if sum(p.numel() for p in randomised(config).parameters()) > MAX_PARAMETERS:
                     raise ValueError("too large")

@@ -1,6 +1,7 @@
 """Tiny random transformers models of any architecture, and their int8 weights in float."""
 
 import copy
+import importlib
 
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -45,13 +46,19 @@ def tiny_model(model_type, dtype=torch.float32, **changes):
     return randomised(tiny_config(model_type, **changes), dtype)
 
 
+def model_class(config):
+    for auto in (AutoModelForCausalLM, AutoModel):
+        if type(config) in auto._model_mapping:
+            return auto._model_mapping[type(config)]
+    # The text part of a multimodal model has no auto class.
+    module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    return getattr(module, type(config).__name__.replace("Config", "Model"))
+
+
 def randomised(config, dtype=torch.float32):
     """Weights large enough that every layer, bias and clamp shows in the output."""
     torch.manual_seed(0)
-    auto = (
-        AutoModelForCausalLM if type(config) in AutoModelForCausalLM._model_mapping else AutoModel
-    )
-    model = auto.from_config(config, dtype=dtype).eval()
+    model = model_class(config)._from_config(config, dtype=dtype).eval()
     with torch.no_grad():
         for name, param in model.named_parameters():
             if param.dim() > 1 or name.endswith("bias"):

@@ -6,7 +6,6 @@ stale code. A cache that cannot be read or written costs time, and is never an e
 
 import hashlib
 import os
-import sys
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ _CHECKSUM_BYTES = 32
 
 def _toolchain_digest() -> bytes:
     digest = hashlib.sha256()
-    digest.update(repr((TARGET, numba.__version__, llvmlite.__version__, sys.version)).encode())
+    digest.update(repr((TARGET, numba.__version__, llvmlite.__version__)).encode())
     package = Path(__file__).parent.parent
     for path in sorted(package.rglob("*.py")) or sorted(package.rglob("*.pyc")):
         with suppress(FileNotFoundError):  # an editor's lock file is a link to nowhere

@@ -85,10 +85,11 @@ def _share(whole: Experts, rank: int, ranks: int) -> Experts:
 
 
 def _outline(module: Int8Experts) -> str:
+    if module.shard:
+        return "experts that are already sharded"
     tensors = module.tensors()._asdict().items()
     shapes = {name: "meta" if t.is_meta else list(t.shape) for name, t in tensors if t is not None}
-    state = "sharded" if module.shard else "whole"
-    return f"{state} {module.activation} experts with limit {module.limit} and {shapes}"
+    return f"{module.activation} experts with limit {module.limit} and {shapes}"
 
 
 def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Module:

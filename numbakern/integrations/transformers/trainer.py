@@ -3,11 +3,26 @@
 from typing import Any, TypeVar, Unpack
 
 import torch
+from transformers import TrainerCallback
 
-from ...optim.convert import FUSED_CLASSES
+from ...optim.convert import FUSED_CLASSES, unwrap
 from ...optim.options import Options, chosen
 
 AnyTrainer = TypeVar("AnyTrainer")
+
+
+class _Clipping(TrainerCallback):
+    def __init__(self, limit: float | None) -> None:
+        self.limit = limit
+        self.norm = torch.zeros(())  # the Trainer takes this before a step, and logs it after
+
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        for group in optimizer.param_groups:  # the arguments decide, not a resumed checkpoint
+            group["max_grad_norm"] = self.limit
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        if (norm := unwrap(optimizer).grad_norm) is not None:
+            self.norm.copy_(norm)
 
 
 def fuse_trainer(trainer: AnyTrainer, **options: Unpack[Options]) -> AnyTrainer:
@@ -34,29 +49,12 @@ def fuse_trainer(trainer: AnyTrainer, **options: Unpack[Options]) -> AnyTrainer:
             f"{kind.__name__} has no fused form; set optim to adamw_torch, sgd or adagrad"
         )
 
-    norm = torch.zeros(())  # the Trainer takes this before a step, and logs it after
-    clips = (
-        bool(inner.args.max_grad_norm)
-        and inner.args.max_grad_norm > 0
-        and hasattr(inner, "_clip_grad_norm")
-    )
-    if clips:
-        options["max_grad_norm"] = inner.args.max_grad_norm
-        inner._clip_grad_norm = lambda _: norm
-
-    def after_step(optimizer: Any, *_: Any) -> None:
-        norm.copy_(optimizer.grad_norm)
-
-    def after_load(optimizer: Any) -> None:  # the arguments decide, as they do in a stock Trainer
-        for group in optimizer.param_groups:
-            group["max_grad_norm"] = options.get("max_grad_norm")
-
-    def build(params: Any, **arguments: Any) -> Any:
-        optimizer = FUSED_CLASSES[kind](params, **arguments, **options)
-        optimizer.register_load_state_dict_post_hook(after_load)
-        if clips:
-            optimizer.register_step_post_hook(after_step)
-        return optimizer
-
-    inner.optimizer_cls_and_kwargs = build, dict(arguments)
+    limit = inner.args.max_grad_norm
+    if limit and limit > 0 and hasattr(inner, "_clip_grad_norm"):  # if not, the Trainer's way stays
+        options["max_grad_norm"] = limit
+    clipping = _Clipping(options.get("max_grad_norm"))
+    if clipping.limit:
+        inner._clip_grad_norm = lambda _: clipping.norm
+    inner.add_callback(clipping)
+    inner.optimizer_cls_and_kwargs = FUSED_CLASSES[kind], {**arguments, **options}
     return trainer

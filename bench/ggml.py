@@ -42,7 +42,9 @@ def _call(name: str, *arguments: int) -> int:
 class _Context:
     def __init__(self, size: int) -> None:
         self.memory = torch.empty(size + (4 << 20), dtype=torch.uint8)
-        self.address = _library().ggml_init(_Parameters(len(self.memory), self.memory.data_ptr(), False))
+        self.address = _library().ggml_init(
+            _Parameters(len(self.memory), self.memory.data_ptr(), False)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: _call(name, self.address, *arguments)
@@ -76,10 +78,15 @@ def layer(ours: Any) -> Any:
         logits = g.mul_mat(gate, x)
         ids = g.argsort_top_k(logits, chosen)
         top = g.reshape_2d(g.get_rows(g.reshape_3d(logits, 1, count, tokens), ids), chosen, tokens)
-        shares, rows = g.reshape_3d(g.soft_max(top), 1, chosen, tokens), g.reshape_3d(x, dim, 1, tokens)
+        shares, rows = (
+            g.reshape_3d(g.soft_max(top), 1, chosen, tokens),
+            g.reshape_3d(x, dim, 1, tokens),
+        )
         hidden = g.swiglu_split(g.mul_mat_id(w1, rows, ids), g.mul_mat_id(w3, rows, ids))
         results = g.mul(g.mul_mat_id(w2, hidden, ids), shares)
-        y, *others = (g.view_2d(results, dim, tokens, 4 * dim * chosen, 4 * dim * a) for a in range(chosen))
+        y, *others = (
+            g.view_2d(results, dim, tokens, 4 * dim * chosen, 4 * dim * a) for a in range(chosen)
+        )
         for other in others:
             y = g.add(y, other)
         graph = g.new_graph()

@@ -28,7 +28,9 @@ def adamw_entrants(params: list[Tensor]) -> optimizers.Entrants:
         if len(params) > MAX_COMPILED_TENSORS:
             raise Skip("takes minutes to compile")
         torch.compiler.reset()
-        return optimizers.stepping(torch.compile(torch.optim.AdamW(params, **arguments).step), params)
+        return optimizers.stepping(
+            torch.compile(torch.optim.AdamW(params, **arguments).step), params
+        )
 
     return optimizers.entrants(params) | {"DeepSpeed": deepspeed, "torch.compile": compiled}
 
@@ -53,16 +55,22 @@ def onnx_runtime(block_size: int | None, ours: Any) -> layers.Forward:
         tensors[f"{name}_scales"] = scales[..., None].repeat(1, 1, blocks) if block_size else scales
     attributes = {"k": ours.num_activated_experts, "expert_weight_bits": 8, "swiglu_fusion": 1}
     attributes |= {"activation_type": "swiglu", "activation_alpha": 1.0, "activation_beta": 0.0}
-    attributes |= {"normalize_routing_weights": 1} | ({"block_size": block_size} if block_size else {})
+    attributes |= {"normalize_routing_weights": 1} | (
+        {"block_size": block_size} if block_size else {}
+    )
     inputs = ["x", "logits", "fc1", "fc1_scales", "", "fc2", "fc2_scales"]
     nodes = [
         helper.make_node("MatMul", ["x", "gate"], ["logits"]),
         helper.make_node("QMoE", inputs, ["y"], domain="com.microsoft", **attributes),
     ]
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["T", ours.dim]) for name in "xy")
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["T", ours.dim]) for name in "xy"
+    )
     constants = [numpy_helper.from_array(tensors.pop(name).numpy(), name) for name in list(tensors)]
     versions = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(helper.make_graph(nodes, "moe", [x], [y], constants), opset_imports=versions, ir_version=9)
+    model = helper.make_model(
+        helper.make_graph(nodes, "moe", [x], [y], constants), opset_imports=versions, ir_version=9
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -85,14 +93,18 @@ def gpt_fast(tuning: bool, ours: Any) -> layers.Forward:
     """Index the experts, cast them and multiply, and leave it to the compiler to fuse that."""
     w1, w2, w3 = ours.cond_ffn.tensors()[:3]
     scales = [tensor.bfloat16() for tensor in ours.cond_ffn.tensors()[3:6]]
-    return partial(_COMPILED[tuning], ours.gate.weight, w1, w2, w3, *scales, ours.num_activated_experts)
+    return partial(
+        _COMPILED[tuning], ours.gate.weight, w1, w2, w3, *scales, ours.num_activated_experts
+    )
 
 
 def _indexed(gate, w1, w2, w3, scales1, scales2, scales3, chosen, x):
     weights, ids = linear(x, gate).softmax(-1).topk(chosen)
     first = torch.einsum("td,taid->tai", x, w1[ids].to(x.dtype)) * scales1[ids]
     second = torch.einsum("td,taid->tai", x, w3[ids].to(x.dtype)) * scales3[ids]
-    results = torch.einsum("tai,tadi->tad", silu(first) * second, w2[ids].to(x.dtype)) * scales2[ids]
+    results = (
+        torch.einsum("tai,tadi->tad", silu(first) * second, w2[ids].to(x.dtype)) * scales2[ids]
+    )
     return torch.einsum("tad,ta->td", results, weights / weights.sum(-1, keepdim=True))
 
 

@@ -1,6 +1,7 @@
 """Results as a table, a JSON file and a plot."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import groupby
@@ -23,7 +24,9 @@ def table(results: Iterable[Result]) -> str:
         lines.append(f"{suite}: {case}")
         for row in rows:
             if row.seconds is None or ours is None:
-                lines.append(f"  {row.contender:<32}{row.note}")
+                lines.append(
+                    f"  {row.contender:<32}{row.note if row.value is None else f'{row.value:.4g}'}"
+                )
                 continue
             ratio = (
                 f"{row.seconds / ours:.0%}"
@@ -38,16 +41,10 @@ def table(results: Iterable[Result]) -> str:
     return "\n".join(lines)
 
 
-def write_json(path: Path, machine: dict[str, Any], results: Sequence[Result]) -> None:
-    rows = ",\n".join(json.dumps(asdict(result)) for result in results)  # one a line, to diff well
-    path.write_text(
-        f'{{"machine": {json.dumps(machine)},\n"results": [\n{rows}\n]}}\n', encoding="utf-8"
-    )
-
-
-def read_json(path: Path) -> tuple[dict[str, Any], list[Result]]:
-    content = json.loads(path.read_text(encoding="utf-8"))
-    return content["machine"], [Result(**row) for row in content["results"]]
+def as_json(content: dict[str, Any]) -> str:
+    """With each result on a line of its own, so that two files can be compared."""
+    text = json.dumps(content, default=asdict)
+    return re.sub(r'(\{"suite"|"[\w-]+": \{"machine")', r"\n\1", text).replace(" \n", "\n") + "\n"
 
 
 def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str]) -> None:

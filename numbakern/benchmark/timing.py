@@ -29,6 +29,7 @@ class Result:
     seconds: float | None = None  # the median
     spread: float | None = None  # between the quartiles, over the median
     error: float | None = None
+    value: float | None = None  # of something other than time, as the suite's name says
     note: str = ""
 
 
@@ -45,7 +46,7 @@ def race(
     entrants: Mapping[str, Callable[[], Contender]],
     seconds: float,
 ) -> list[Result]:
-    """Time each entrant for about `seconds` in all, and at least three times."""
+    """Time each entrant for about `seconds` in all, and three times unless one takes 10 s."""
     results = {name: Result(suite, case, size, name) for name in entrants}
     contenders, costs, turn = {}, {}, 0
     for name, build in entrants.items():
@@ -61,10 +62,13 @@ def race(
 
     # A turn repeats a quick contender, as a training or decoding loop would.
     rounds = int(np.clip(seconds / min(costs.values(), default=1), 3, 25))
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times = {name: [cost] * (cost > 1) for name, cost in costs.items()}  # too dear to throw away
     for _ in range(rounds):
         for name, contender in contenders.items():
-            if len(times[name]) >= 3 and sum(times[name]) > 2 * seconds:
+            if (
+                len(times[name]) >= (1 if costs[name] > 10 else 3)
+                and sum(times[name]) > 2 * seconds
+            ):
                 continue
             for _ in range(int(np.clip(seconds / rounds / costs[name], 1, 200))):
                 turn += 1

@@ -44,6 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
         "\nA ratio is that contender's time over numbakern's; the limit shows how much of it we reach."
     )
     if arguments.json:
-        report.write_json(arguments.json, machine, results)
+        arguments.json.write_text(report.as_json({"machine": machine, "results": results}))
     if arguments.plot:
         report.plot(arguments.plot, title, results, list(dict.fromkeys(r.suite for r in results)))

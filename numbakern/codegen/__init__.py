@@ -4,7 +4,7 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 """
 
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
-from .compiler import inline
+from .compiler import inline, outline
 from .dot import dot
 from .formats import (
     ABSENT,
@@ -86,6 +86,7 @@ __all__ = [
     "multiply_add",
     "nearest_integer",
     "normal_cdf",
+    "outline",
     "pointer",
     "prefetch",
     "reinterpret",

@@ -47,10 +47,12 @@ def _codegen() -> Any:
     return codegen.AOTCPUCodegen("numbakern")
 
 
-def _lower_function(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _lower_function(
+    function: Callable[..., Any], is_inline: bool, arguments: tuple[Any, ...]
+) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.no_rewrites = flags.forceinline = True
+    flags.no_rewrites, flags.forceinline = True, is_inline
     flags.error_model = "numpy"  # no test for zero before each division
     library = _UnoptimisedLibrary(_codegen(), function.__name__)
     typing, context = cpu_target.typing_context, cpu_target.target_context
@@ -59,14 +61,23 @@ def _lower_function(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 def inline(function: Function) -> Function:
     """Mark a function that kernels call. Numba lowers it once, and LLVM copies it into callers."""
-    lowered = cache(partial(_lower_function, function))
+    return _callable(function, is_inline=True)
+
+
+def outline(function: Function) -> Function:
+    """As `inline`, but it stays a call: for a hot loop that needs every register to itself."""
+    return _callable(function, is_inline=False)
+
+
+def _callable(function: Function, is_inline: bool) -> Function:
+    lowered = cache(partial(_lower_function, function, is_inline))
 
     def define(_: Any, *arguments: Any) -> Definition:
         body = lowered(arguments)
 
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
             context.add_linking_libs([body.library])
-            return _call(context, builder, body.fndesc, values)
+            return _call(context, builder, body.fndesc, values, () if is_inline else ("noinline",))
 
         return body.signature, emit
 
@@ -77,10 +88,12 @@ def inline(function: Function) -> Function:
     return cast(Function, intrinsic(define))
 
 
-def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any) -> Any:
+def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any, attributes: Any = ()) -> Any:
     """Call a lowered function. Kernels raise nothing, so its status is not looked at."""
     callee = context.declare_function(builder.module, body)
-    return context.call_conv.call_function(builder, callee, body.restype, body.argtypes, values)[1]
+    return context.call_conv.call_function(
+        builder, callee, body.restype, body.argtypes, values, attributes
+    )[1]
 
 
 def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
@@ -107,7 +120,7 @@ def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
 
 @global_compiler_lock
 def _lower(task: Task, symbol: str) -> str:
-    body = _lower_function(task, (record_type(job_record(task)), types.int64))
+    body = _lower_function(task, True, (record_type(job_record(task)), types.int64))
     whole = _UnoptimisedLibrary(_codegen(), symbol)
     whole.add_ir_module(_entry_module(cpu_target.target_context, body.fndesc, symbol))
     whole.add_linking_library(body.library)

@@ -9,13 +9,17 @@ kernel serves every token count. Each output is summed in one fixed order, whate
 thread it falls to.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..codegen import (
     FLOAT32,
+    INT8,
     INT32,
     LANES,
     TARGET,
+    Bytes,
+    Integers,
+    Singles,
     across,
     convert,
     dot,
@@ -24,6 +28,7 @@ from ..codegen import (
     inline,
     load,
     multiply_add,
+    outline,
     pointer,
     prefetch,
     repeat,
@@ -35,63 +40,102 @@ from ..codegen import (
 from .packing import BLOCK, BYTES, CODE_OFFSET, FIRST_SUMS, FLOATS, HEADER, Packing
 from .products import MAX_TOKENS, MatmulJob
 
-# A tile is ROWS x WIDE sums, and needs registers for ROWS weights, an activation and a product.
-# Each widened weight is used WIDE times. Four rows are also enough streams to fill the memory bus.
+# A tile is rows x tokens sums, and needs registers for its weights, an activation and a product.
+# For one or two tokens memory is the limit, and four rows are enough streams to fill the bus. For
+# more it is arithmetic: a wide tile uses each widened weight often, even if it must be low to fit.
 ROWS = 4
-WIDE = 6 if TARGET.registers == 32 else 2
-NARROW = WIDE // 2
+WIDE_ROWS = 4 if TARGET.registers == 32 else 2
+WIDE, MEDIUM = 6, 4
 MAX_TASK_ROWS = 128
 SUMS = MAX_TASK_ROWS * MAX_TOKENS
 ACTIVATION_CACHE_BYTES = TARGET.cache_bytes // 2
-PREFETCH_BYTES = 1024  # ahead of a stream: far enough to cover the latency of memory
+PREFETCH_BYTES = 768  # ahead of a stream: far enough to cover the latency of memory
 
 
-def _tile(packing: Packing, width: int) -> Any:
+class _Place(NamedTuple):
+    """Where a tile lies. Rows and tokens past the last repeat it, and their sums go unused."""
+
+    top: Bytes
+    row_distance: int
+    last_row: int
+    inputs: Bytes
+    offsets: Integers
+    last_token: int
+    start: int  # channel
+    stop: int
+    sums: Singles
+    lead: int  # where along the rows to start prefetching
+    pace: int
+
+
+def _tile(packing: Packing, height: int, width: int) -> Any:
     format, step, block_bytes = packing.format, packing.step, packing.block_bytes
     sum_format = FLOAT32 if packing is FLOATS else INT32
     offset = CODE_OFFSET if packing is BYTES else 0
-    cells = ROWS * width
+    cells = height * width
 
     @inline
     def widen(codes: Any) -> Any:
         return convert(codes ^ offset, format)
 
+    @outline
+    def add_block(codes: Any, x: Any, count: int, sums: Any, ahead: int, pace: int) -> None:
+        """Add `count` channels of `height` rows times `width` tokens to `sums`.
+
+        Meanwhile prefetch from `ahead` bytes along each row, `pace` bytes further with each vector.
+        """
+        header, k, whole = pointer(x, INT8) + -HEADER, 0, count - count % step
+        lanes = repeat(load(pointer(header + FIRST_SUMS, sum_format)), height, width)
+        if whole < count:
+            rest = widen(load(codes + whole, count - whole, step))
+            lanes = dot(rest, load(x + whole, None, step), lanes)
+        while k < whole:
+            prefetch(codes + ahead)
+            lanes = dot(widen(load(codes + k, None, step)), load(x + k, None, step), lanes)
+            k, ahead = k + step, ahead + pace
+        scaled = convert(lanes, FLOAT32) * load(pointer(header, FLOAT32))
+        store(sums, load(sums, None, cells) + totals(scaled))
+
     @inline
-    def tile(
-        rows: Any,
-        inputs: Any,
-        offsets: Any,
-        last: int,
-        start: int,
-        stop: int,
-        sums: Any,
-        ahead: int,
-        pace: int,
-    ) -> None:
-        """Add channels `start` to `stop` of ROWS rows times `width` tokens to `sums`."""
-        tokens = across(inputs, offsets, last, width)
-        for first in range(start, stop, BLOCK):
-            block = tokens + first // BLOCK * block_bytes
-            codes, x = rows + first, pointer(block + HEADER, format)
-            count = min(stop - first, BLOCK)
-            whole = count - count % step
-            lanes = repeat(load(pointer(block + FIRST_SUMS, sum_format)), ROWS, width)
-            for k in range(0, whole, step):
-                prefetch(rows + (ahead >> 8))
-                ahead += pace
-                lanes = dot(widen(load(codes + k, None, step)), load(x + k, None, step), lanes)
-            if whole < count:
-                rest = widen(load(codes + whole, count - whole, step))
-                lanes = dot(rest, load(x + whole, None, step), lanes)
-            scaled = convert(lanes, FLOAT32) * load(pointer(block, FLOAT32))
-            store(sums, load(sums, None, cells) + totals(scaled))
+    def tile(at: Any) -> None:
+        rows, lead = down(at.top, at.row_distance, at.last_row, height), at.lead
+        for first in range(at.start, at.stop, BLOCK):
+            packed = at.inputs + (first // BLOCK * block_bytes + HEADER)
+            x = pointer(across(packed, at.offsets, at.last_token, width), format)
+            add_block(rows + first, x, min(at.stop - first, BLOCK), at.sums, lead - first, at.pace)
+            lead += BLOCK // step * at.pace
 
     return tile
 
 
+@inline
+def _finish(
+    product: Any, sums: Any, height: int, tile_sums: int, first_row: int, rows: int, out_stride: int
+) -> None:
+    """Put a task's sums into the order of the rows, scale them, and store them."""
+    gap = (rows + height - 1) // height
+    line, scales, bias = (
+        stack(FLOAT32, MAX_TASK_ROWS),
+        stack(FLOAT32, MAX_TASK_ROWS),
+        stack(FLOAT32, MAX_TASK_ROWS),
+    )
+    for i in range(0, rows, LANES):
+        store(scales + i, load(product.scales + (first_row + i), rows - i))
+        store(bias + i, load(product.bias + (first_row + i), rows - i))
+    for token in range(product.tokens):
+        source = down(sums + token * height, 1, height - 1, ROWS)
+        target = down(line, gap, height - 1, ROWS)
+        for row in range(gap):
+            store(target + row, load(source + row * tile_sums, None, 1))
+        out = product.out + (token * out_stride + first_row)
+        for i in range(0, rows, LANES):
+            store(out + i, multiply_add(load(line + i), load(scales + i), load(bias + i)), rows - i)
+
+
 @specialised
 def matmul_kernel(packing: Packing) -> Any:
-    wide, narrow, single = (_tile(packing, width) for width in (WIDE, NARROW, 1))
+    wide, medium = _tile(packing, WIDE_ROWS, WIDE), _tile(packing, WIDE_ROWS, MEDIUM)
+    pair, single = _tile(packing, ROWS, 2), _tile(packing, ROWS, 1)
     block_bytes, step = packing.block_bytes, packing.step
 
     def matmul(job: MatmulJob, task: int) -> None:
@@ -99,43 +143,49 @@ def matmul_kernel(packing: Packing) -> Any:
         first_row = task % job.tasks_per_product * job.task_size
         rows = min(job.rows - first_row, job.task_size)
         # A tile's rows lie `gap` apart, so that each is one long stream over the task's tiles.
-        gap = (rows + ROWS - 1) // ROWS
+        height = ROWS if product.tokens <= 2 else WIDE_ROWS
+        gap = (rows + height - 1) // height
         passes = (product.tokens + WIDE - 1) // WIDE
-        tile_sums = ROWS * (1 if product.tokens == 1 else passes * WIDE)
-        sums = stack(FLOAT32, SUMS)  # [gap, tokens, ROWS]
+        tile_sums = height * (1 if product.tokens == 1 else passes * WIDE)
+        sums = stack(FLOAT32, SUMS)  # [gap, tokens, height]
         for i in range(0, gap * tile_sums, LANES):
             store(sums + i, fill(0.0, FLOAT32))
+        # One pass over a tile's weights prefetches just ahead of itself. Several passes fetch the
+        # next tile's between them, so that memory and arithmetic overlap.
+        distance = PREFETCH_BYTES if passes == 1 else product.row_stride
+        pace = (step + passes - 1) // passes
 
         # Take as many channels at a time as keeps the tokens' activations in the cache.
         span = max(ACTIVATION_CACHE_BYTES // (product.tokens * block_bytes), 1) * BLOCK
         for start in range(0, job.channels, span):
             stop = min(start + span, job.channels)
+            share = (stop - start) // passes
             for row in range(gap):
                 top = product.codes + (first_row + row) * product.row_stride
-                codes = down(top, gap * product.row_stride, (rows - 1 - row) // gap, ROWS)
-                lead = start + (PREFETCH_BYTES if passes == 1 else product.row_stride) << 8
-                pace = (step << 8) // passes
+                last_row = height if rows == height * gap else (rows - 1 - row) // gap
                 for index in range(passes):
                     token = index * WIDE
-                    offsets, last = product.inputs + token, product.tokens - 1 - token
-                    to = sums + (row * tile_sums + token * ROWS)
-                    ahead = lead + index * pace * ((stop - start) // step)
-                    if last == 0:
-                        single(codes, job.inputs, offsets, last, start, stop, to, ahead, pace)
-                    elif last < NARROW:
-                        narrow(codes, job.inputs, offsets, last, start, stop, to, ahead, pace)
+                    at = _Place(
+                        top,
+                        gap * product.row_stride,
+                        last_row,
+                        job.inputs,
+                        product.inputs + token,
+                        product.tokens - 1 - token,
+                        start,
+                        stop,
+                        sums + (row * tile_sums + token * height),
+                        start + distance + index * share,
+                        pace,
+                    )
+                    if at.last_token >= MEDIUM:
+                        wide(at)
+                    elif at.last_token >= 2 or height < ROWS:
+                        medium(at)
+                    elif at.last_token == 1:
+                        pair(at)
                     else:
-                        wide(codes, job.inputs, offsets, last, start, stop, to, ahead, pace)
-
-        line = stack(FLOAT32, MAX_TASK_ROWS)
-        for token in range(product.tokens):
-            for stream in range(ROWS):
-                for row in range(gap):
-                    line[stream * gap + row] = sums[row * tile_sums + token * ROWS + stream]
-            for i in range(0, rows, LANES):
-                n = first_row + i
-                scales, bias = load(product.scales + n, rows - i), load(product.bias + n, rows - i)
-                out = product.out + (token * job.out_stride + n)
-                store(out, multiply_add(load(line + i), scales, bias), rows - i)
+                        single(at)
+        _finish(product, sums, height, tile_sums, first_row, rows, job.out_stride)
 
     return matmul

@@ -1,0 +1,196 @@
+"""A whole model beside transformers and llama.cpp: speed, memory and quality.
+
+llama.cpp needs the model as GGUF. Set GGUF to a bf16 file, made by `convert_hf_to_gguf.py` from
+llama-cpp-python's source archive; without it, that peer is shown as skipped.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench import text
+from numbakern.benchmark.timing import OURS, Contender, Result, Skip, race
+from numbakern.cli.models import weight_bytes
+from numbakern.integrations.transformers import Int8Config, quantize_model
+from numbakern.runtime.machine import process_bytes
+from tests.tiny_models import rounded
+
+NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
+NEW_TOKENS, PROMPT_TOKENS = 32, 512
+load = partial(AutoModelForCausalLM.from_pretrained, NAME)
+
+
+def _llama(kind, **options):
+    import llama_cpp
+
+    if not (source := os.environ.get("GGUF")):
+        raise Skip("GGUF is not set")
+    threads, path = torch.get_num_threads(), Path(source).with_suffix(f".{kind}.gguf")
+    if not path.exists():
+        parameters = llama_cpp.llama_model_quantize_default_params()
+        parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        llama_cpp.llama_model_quantize(source.encode(), bytes(path), ctypes.byref(parameters))
+    return llama_cpp.Llama(
+        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False, **options
+    )
+
+
+def _llama_contender(kind, prompt, new_tokens):
+    model = _llama(kind)
+
+    def run(_):
+        model.reset()
+        model.eval(prompt)
+        for _ in range(new_tokens - 1):
+            logits = torch.frombuffer(
+                (ctypes.c_float * model.n_vocab()).from_address(
+                    ctypes.addressof(model._ctx.get_logits().contents)
+                ),
+                dtype=torch.float32,
+            )
+            model.eval([int(logits.argmax())])
+
+    return Contender(run)
+
+
+def _generating(model, prompt, new_tokens, **options):
+    ids, counts = (
+        torch.tensor([prompt]),
+        {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens},
+    )
+    return Contender(
+        torch.inference_mode()(lambda _: model.generate(ids, do_sample=False, **counts, **options))
+    )
+
+
+def _compiled(prompt, new_tokens):
+    model = load(quantization_config=Int8Config())
+    model.forward = torch.compile(model.forward, fullgraph=True, options={"size_asserts": False})
+    return _generating(model, prompt, new_tokens, cache_implementation="static")
+
+
+def _load_watching_memory():
+    """The model, and by how much private memory rose at the most while it loaded."""
+    before, peak, done = process_bytes("RssAnon"), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], process_bytes("RssAnon"))
+
+    threading.Thread(target=watch).start()
+    try:
+        return load(quantization_config=Int8Config()), peak[0] - before
+    finally:
+        done.set()
+
+
+def _first_token_seconds(model):
+    code = """if True:
+        import sys, time, torch, numbakern.integrations.transformers
+        from transformers import AutoModelForCausalLM
+        start = time.perf_counter()
+        AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(torch.tensor([[5] * 8]), max_new_tokens=1)
+        print(time.perf_counter() - start)
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return float(
+            subprocess.run(
+                [sys.executable, "-c", code, folder], capture_output=True, check=True
+            ).stdout.split()[-1]
+        )
+
+
+def speed():
+    ours, rise = _load_watching_memory()
+    models = {
+        OURS: ours,
+        f"{OURS}, int8 activations": load(
+            quantization_config=Int8Config(activation_dtype=torch.int8)
+        ),
+        "transformers bf16": load(),
+    }
+    prompt = text.tokens(AutoTokenizer.from_pretrained(NAME), 1, PROMPT_TOKENS)[0].tolist()
+    for case, ids, new_tokens in (("decode", prompt[:1], NEW_TOKENS), ("prompt", prompt, 1)):
+        entrants = {
+            name: partial(_generating, model, ids, new_tokens) for name, model in models.items()
+        }
+        if case == "decode":
+            entrants[f"{OURS}, compiled"] = partial(_compiled, ids, new_tokens)
+        entrants |= {
+            f"llama.cpp {kind}": partial(_llama_contender, kind, ids, new_tokens)
+            for kind in ("Q8_0", "Q4_0")
+        }
+        yield from race("Granite", case, max(len(ids), new_tokens), entrants, 6)
+
+    sizes = {name: weight_bytes(models[name]) for name in (OURS, "transformers bf16")}
+    sizes |= {
+        f"{OURS}, private peak while loading": rise,
+        "one layer in bf16": weight_bytes(models["transformers bf16"].model.layers[0]),
+    }
+    if source := os.environ.get("GGUF"):
+        sizes |= {
+            f"llama.cpp {k}": Path(source).with_suffix(f".{k}.gguf").stat().st_size
+            for k in ("Q8_0", "Q4_0")
+        }
+    yield from (
+        Result("Granite memory, GB", "weights", 0, name, value=size / 1e9)
+        for name, size in sizes.items()
+    )
+    yield Result("Start-up", "saved Granite, first token", 0, OURS, _first_token_seconds(ours))
+
+
+def quality():
+    rows = text.tokens(AutoTokenizer.from_pretrained(NAME), 16, 512)
+    experts_only = partial(Int8Config, linears=False)
+
+    def of(model):
+        return torch.inference_mode()(lambda row: model(row[None]).logits[0].float())
+
+    def llama():
+        model = _llama("Q8_0", logits_all=True)
+        return lambda row: (
+            model.reset(),
+            model.eval(row.tolist()),
+            torch.tensor(model.scores[: len(row)]),
+        )[-1]
+
+    builders = {
+        "fp32": lambda: of(load(dtype=torch.float32)),
+        "int8 experts in plain torch": lambda: of(
+            rounded(load(dtype=torch.float32), experts_only())
+        ),
+        "int8 experts": lambda: of(quantize_model(load(dtype=torch.float32), experts_only())),
+        "int8 experts and activations": lambda: of(
+            quantize_model(load(dtype=torch.float32), experts_only(activation_dtype=torch.int8))
+        ),
+        "all int8, bf16 around": lambda: of(load(quantization_config=Int8Config())),
+        "llama.cpp Q8_0": llama,
+    }
+    exact = []
+    for name, build in builders.items():
+        try:
+            logits_of, divergence, loss = build(), 0.0, 0.0
+        except (Skip, ImportError) as reason:
+            yield Result(
+                "Granite quality", "KL from fp32", rows.numel(), name, note=f"skipped: {reason}"
+            )
+            continue
+        for number, row in enumerate(rows):
+            logs = logits_of(row).log_softmax(-1)
+            exact += [logs] * (name == "fp32")
+            divergence += float(
+                (exact[number].exp() * (exact[number] - logs)).sum(-1).mean()
+            ) / len(rows)
+            loss += torch.nn.functional.nll_loss(logs[:-1], row[1:]) / len(rows)
+        del logits_of
+        yield Result("Granite quality", "KL from fp32", rows.numel(), name, value=divergence)
+        yield Result("Granite quality", "perplexity", rows.numel(), name, value=float(loss.exp()))

@@ -1,0 +1,169 @@
+"""Optimizer steps beside every peer, the options, and whole training iterations."""
+
+import copy
+from functools import partial
+
+import torch
+from torch.nn.functional import mse_loss
+
+from bench import peers
+from numbakern.benchmark import optimizers as shared
+from numbakern.benchmark.suites import BY_SIZE, BY_TENSORS, optimizer_race
+from numbakern.benchmark.timing import OURS, Contender, Result, race
+from numbakern.optim import FusedAdamW, step_in_backward
+
+ARGUMENTS = shared.RULES["AdamW"][1]
+TARGET_CASES = [(1, 1 << 26), (200, 1 << 16), (1000, 1 << 10)]
+
+
+def adamw():
+    run = partial(optimizer_race, seconds=1, entrants=peers.adamw_entrants)
+    for dtype in (torch.float32, torch.bfloat16):
+        for case in TARGET_CASES:
+            yield from run("AdamW", *case, dtype=dtype)()
+    for size in (1 << 10, 1 << 15, 1 << 20, 1 << 24, 250 << 20):
+        yield from run(BY_SIZE, 1, size)()
+    for tensors in (1, 10, 100, 1000):
+        yield from run(BY_TENSORS, tensors, 1 << 14)()
+
+
+def _ours(params, **options):
+    return lambda: shared.stepping(FusedAdamW(params, **ARGUMENTS, **options).step, params)
+
+
+def _fused(params):
+    return lambda: shared.stepping(torch.optim.AdamW(params, fused=True, **ARGUMENTS).step, params)
+
+
+def _torch_master_weights(params):
+    masters = [param.detach().float() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer = torch.optim.AdamW(masters, fused=True, **ARGUMENTS)
+
+    @torch.no_grad()
+    def step():
+        torch._foreach_copy_([m.grad for m in masters], [p.grad for p in params])
+        optimizer.step()
+        torch._foreach_copy_(params, masters)
+
+    return shared.stepping(step, params)
+
+
+def _with_denormal_moments(params):
+    """As after a long run of zero gradients."""
+    params = [param.detach().clone() for param in params]
+    for param in params:
+        param.grad = torch.zeros_like(param)
+    optimizer = FusedAdamW(params, **ARGUMENTS)
+    optimizer.step()
+    for state in optimizer.state.values():
+        state["exp_avg"].fill_(1e-44)
+        state["exp_avg_sq"].fill_(1e-43)
+    return Contender(lambda _: optimizer.step())
+
+
+def options():
+    sizes = shared.gpt2_sizes()
+
+    def run(case, entrants):
+        return race("Options on GPT-2", case, sum(sizes), entrants, 1.5)
+
+    params = shared.parameters(sizes)
+    yield from run(
+        "bf16 moments",
+        {OURS: _ours(params, state_dtype=torch.bfloat16), "torch fused": _fused(params)},
+    )
+    yield from run(
+        "denormal moments",
+        {OURS: partial(_with_denormal_moments, params), "normal moments": _ours(params)},
+    )
+    for rule in ("SGD", "Adagrad"):
+        yield from run(rule, shared.entrants(params, rule, default_loop=False))
+        small = shared.entrants(shared.parameters([1024] * 1000), rule, default_loop=False)
+        yield from race("Small tensors", rule, 1000, small, 1)
+    yield from run("clipping", shared.clipping_entrants(params))
+    params = shared.parameters(sizes, torch.bfloat16)
+    yield from run(
+        "master weights",
+        {
+            OURS: _ours(params, master_weights=True),
+            "torch recipe": partial(_torch_master_weights, params),
+        },
+    )
+    yield from run(
+        "stochastic rounding",
+        {OURS: _ours(params, stochastic_rounding=True), "plain bf16": _ours(params)},
+    )
+
+
+def _models():
+    import transformers
+
+    x, y = torch.randn(2, 1000, 1000)
+    yield (
+        "Linear(1000, 1000), batch 1,000",
+        torch.nn.Linear(1000, 1000),
+        lambda m: mse_loss(m(x), y),
+    )
+    images, labels = torch.randn(4, 3, 224, 224), torch.arange(4)
+    resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    yield "ResNet-50, batch 4", resnet, lambda m: m(images, labels=labels).loss
+    ids = torch.randint(50257, (1, 128))
+    yield (
+        "GPT-2, 128 tokens",
+        transformers.GPT2LMHeadModel(transformers.GPT2Config()),
+        lambda m: m(ids, labels=ids).loss,
+    )
+
+
+def _iteration(model, loss, kind, wrap=None):
+    model = copy.deepcopy(model)
+    optimizer = kind(model.parameters(), lr=1e-5)
+    step = torch.compile(optimizer.step) if wrap is torch.compile else optimizer.step
+    if wrap is step_in_backward:
+        step_in_backward(optimizer)
+
+    def run(_):
+        loss(model).backward()
+        step()
+        optimizer.zero_grad()
+
+    return Contender(run)
+
+
+def _peak_bytes(contender):
+    """The most that torch has allocated at once during an iteration, beyond weights and state."""
+    contender.run(0)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        contender.run(0)
+    changes = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return float(
+        torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())])
+        .cumsum(0)
+        .max()
+    )
+
+
+def iterations():
+    for name, model, loss in _models():
+        build = partial(_iteration, model, loss)
+        entrants = {
+            OURS: partial(build, FusedAdamW),
+            f"{OURS}, in backward": partial(build, FusedAdamW, step_in_backward),
+            "torch fused": partial(build, partial(torch.optim.AdamW, fused=True)),
+            "torch default": partial(build, torch.optim.AdamW),
+            "torch.compile": partial(build, torch.optim.AdamW, torch.compile),
+        }
+        size = sum(param.numel() for param in model.parameters())
+        torch.compiler.reset()
+        yield from race("Training iteration", name, size, entrants, 5)
+    for contender in (OURS, f"{OURS}, in backward"):
+        peak = _peak_bytes(entrants[contender]())
+        yield Result(
+            "Iteration's peak over the gradients' size",
+            name,
+            size,
+            contender,
+            value=peak / (4 * size),
+        )

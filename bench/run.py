@@ -1,0 +1,79 @@
+"""Measure everything, or some sections, into one results file; then rewrite the docs from it.
+
+python -m bench.run [SECTION ...]
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from bench import publish
+from numbakern.benchmark import report
+from numbakern.cli.info import describe
+
+AVX2_ONLY = {
+    "NUMBAKERN_CPU": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+# name: module, function, arguments, environment. Each runs in a process of its own.
+SECTIONS = {
+    "adamw": ("optimizers", "adamw", (), {}),
+    "options": ("optimizers", "options", (), {}),
+    "iterations": ("optimizers", "iterations", (), {}),
+    "convergence": ("convergence", "curves", (), {}),
+    "granite": ("layers", "moe", ("Granite",), {}),
+    "qwen3": ("layers", "moe", ("Qwen3",), {}),
+    "mixtral": ("layers", "moe", ("Mixtral",), {}),
+    "linear": ("layers", "linear", (), {}),
+    "scaling": ("layers", "scaling", (), {}),
+    "avx2": ("layers", "narrowed", ("AVX2 alone",), AVX2_ONLY),
+    "one-thread": ("layers", "narrowed", ("One thread",), {"OMP_NUM_THREADS": "1"}),
+    "model": ("model", "speed", (), {}),
+    "quality": ("model", "quality", (), {}),
+    "start-up": ("processes", "start_up", (), {}),
+    "serial": ("processes", "serial_share", (), {}),
+    "ranks": ("processes", "two_ranks", (), {}),
+}
+PEERS = ("transformers", "deepspeed", "onnxruntime", "llama_cpp_python")
+
+
+def measure(section: str, path: Path) -> None:
+    module, function, arguments, _ = SECTIONS[section]
+    machine = describe()
+    installed = {d.name.lower().replace("-", "_"): d.version for d in metadata.distributions()}
+    machine["peers"] = ", ".join(f"{name} {installed[name]}" for name in PEERS if name in installed)
+    results = list(getattr(importlib.import_module(f"bench.{module}"), function)(*arguments))
+    print(report.table(results), flush=True)
+    sections = json.loads(path.read_text()) if path.exists() else {}
+    sections[section] = {"machine": machine, "results": results}
+    path.write_text(report.as_json({name: sections[name] for name in SECTIONS if name in sections}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument(
+        "--out", type=Path, default=publish.RESULTS, help="another file leaves the docs alone"
+    )
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(unknown)}")
+    if arguments.here:
+        return measure(arguments.sections[0], arguments.out)
+    for section in arguments.sections or SECTIONS:
+        command = [sys.executable, "-m", "bench.run", section, "--here", "--out", arguments.out]
+        subprocess.run(command, env=os.environ | SECTIONS[section][3], check=True)
+    if arguments.out == publish.RESULTS:
+        publish.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-long test-arm peers bench
+.PHONY: demo test lint test-long test-arm test-install peers bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/numbakern bench --quick
@@ -20,6 +20,9 @@ test-long: $(VENV)/.dev
 
 test-arm: $(VENV)/.dev
 	tests/emulation/run $(BIN)
+
+test-install:
+	PYTHON=$(PYTHON) tests/install
 
 # llama.cpp is built from source, so that it uses all that this CPU has.
 peers: $(VENV)/.dev

@@ -97,7 +97,8 @@ def _first_token_seconds(model):
         import sys, time, torch, numbakern.integrations.transformers
         from transformers import AutoModelForCausalLM
         start = time.perf_counter()
-        AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(torch.tensor([[5] * 8]), max_new_tokens=1)
+        model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        model.generate(torch.tensor([[5] * 8]), max_new_tokens=1)
         print(time.perf_counter() - start)
     """
     with tempfile.TemporaryDirectory() as folder:

@@ -120,7 +120,7 @@ def _models():
 def _iteration(model, loss, kind, wrap=None):
     model = copy.deepcopy(model)
     optimizer = kind(model.parameters(), lr=1e-5)
-    step = torch.compile(optimizer.step) if wrap is torch.compile else optimizer.step
+    step = peers.compiled_step(optimizer) if wrap is torch.compile else optimizer.step
     if wrap is step_in_backward:
         step_in_backward(optimizer)
 
@@ -156,8 +156,7 @@ def iterations():
             "torch.compile": partial(build, torch.optim.AdamW, torch.compile),
         }
         size = sum(param.numel() for param in model.parameters())
-        torch.compiler.reset()
-        yield from race("Training iteration", name, size, entrants, 5)
+        yield from race("Training iteration", name, size, entrants, 3)
     for contender in (OURS, f"{OURS}, in backward"):
         peak = _peak_bytes(entrants[contender]())
         yield Result(

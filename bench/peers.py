@@ -1,5 +1,6 @@
 """The outside peers. One that is not installed is shown as skipped."""
 
+import os
 import tempfile
 from functools import partial
 from typing import Any
@@ -12,7 +13,14 @@ from bench import ggml
 from numbakern.benchmark import layers, optimizers
 from numbakern.benchmark.timing import Contender, Skip
 
-MAX_COMPILED_TENSORS = 10
+MAX_COMPILED_TENSORS = int(os.environ.get("MAX_COMPILED_TENSORS", "10"))
+
+
+def compiled_step(optimizer: torch.optim.Optimizer) -> Any:
+    if len(optimizer.param_groups[0]["params"]) > MAX_COMPILED_TENSORS:
+        raise Skip("takes minutes to compile; raise MAX_COMPILED_TENSORS")
+    torch.compiler.reset()
+    return torch.compile(optimizer.step)
 
 
 def adamw_entrants(params: list[Tensor]) -> optimizers.Entrants:
@@ -25,12 +33,7 @@ def adamw_entrants(params: list[Tensor]) -> optimizers.Entrants:
         return optimizers.stepping(optimizer.step, params)
 
     def compiled() -> Contender:
-        if len(params) > MAX_COMPILED_TENSORS:
-            raise Skip("takes minutes to compile")
-        torch.compiler.reset()
-        return optimizers.stepping(
-            torch.compile(torch.optim.AdamW(params, **arguments).step), params
-        )
+        return optimizers.stepping(compiled_step(torch.optim.AdamW(params, **arguments)), params)
 
     return optimizers.entrants(params) | {"DeepSpeed": deepspeed, "torch.compile": compiled}
 

@@ -21,14 +21,18 @@ from numbakern.runtime import threads
 
 FIRST_CALLS = {
     "FusedAdamW": "p = torch.ones(9); p.grad = p * 1; numbakern.optim.FusedAdamW([p]).step()",
-    "MoEFeedForward": "numbakern.moe.MoEFeedForward(64, 64, 4, 2).requires_grad_(False)(torch.ones(1, 64).bfloat16())",
+    "MoEFeedForward": "numbakern.moe.MoEFeedForward(64, 64, 4, 2).requires_grad_(False)"
+    "(torch.ones(1, 64).bfloat16())",
 }
 
 
 def start_up():
     """From after torch's own imports, which for any optimizer include its compiler's."""
     for name, call in FIRST_CALLS.items():
-        code = f"import time, torch; torch.optim.SGD([torch.ones(1)]); t = time.perf_counter(); import numbakern; {call}; print(time.perf_counter() - t)"
+        code = (
+            "import time, torch; torch.optim.SGD([torch.ones(1)]); t = time.perf_counter(); "
+            f"import numbakern; {call}; print(time.perf_counter() - t)"
+        )
         with tempfile.TemporaryDirectory() as folder:
             for state in ("cold", "warm"):
                 output = subprocess.check_output(

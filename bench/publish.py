@@ -1,3 +1,130 @@
+"""Write docs/results.md and the plots from bench/results.json.
+
+python -m bench.publish
+"""
+
+import json
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 
+from bench.targets import targets
+from numbakern.benchmark import report
+from numbakern.benchmark.layers import SHAPES
+from numbakern.benchmark.suites import BY_SIZE, BY_TENSORS
+from numbakern.benchmark.timing import Result
+
 RESULTS = Path(__file__).with_name("results.json")
+DOCS = RESULTS.parent.parent / "docs"
+
+
+def _table(rows: Iterable[Iterable[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
+
+
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    if result.seconds is None:
+        return "skipped" if result.value is None else f"{result.value:.4g}"
+    return report.duration(result.seconds) + (
+        " (not limited)" if result.note == "not limited" else ""
+    )
+
+
+def _suite_table(results: list[Result]) -> str:
+    cases, names = (
+        list(dict.fromkeys(getattr(r, key) for r in results)) for key in ("case", "contender")
+    )
+    cells = {(r.contender, r.case): r for r in results}
+    errors = {
+        name: max(
+            (r.error for r in results if r.contender == name and r.error is not None), default=None
+        )
+        for name in names
+    }
+    rows = [
+        ["", *cases],
+        *([name, *(_cell(cells.get((name, case))) for case in cases)] for name in names),
+    ]
+    if any(errors.values()):
+        for row, text in zip(
+            rows,
+            ["worst error", *("" if e is None else f"{e:.0e}" for e in errors.values())],
+            strict=True,
+        ):
+            row.append(text)
+    return _table(rows)
+
+
+def _targets_table(results: list[Result]) -> str:
+    rows = [["Work", "Measure", "Goal", "Result", ""]]
+    for target in targets(results):
+        goal = f"{'at most' if target.is_ceiling else 'at least'} {target.goal:g}"
+        outcome = (
+            ("not run", "")
+            if target.value is None
+            else (f"{target.value:.3g}", "met" if target.is_met else "**short**")
+        )
+        rows.append([target.work, target.measure, goal, *outcome])
+    return _table(rows)
+
+
+def _plot_losses_and_errors(results: list[Result], title: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="held-out loss", title="Fine-tuning distilgpt2")
+    losses = [r for r in results if r.suite == "Held-out loss"]
+    for number, (name, group) in enumerate(groupby(losses, lambda r: r.contender)):
+        axes.plot(
+            *zip(*((r.size, r.value) for r in group), strict=True),
+            ["-", "-", "--", ":"][number],
+            label=name,
+        )
+    axes.legend()
+    figure.savefig(DOCS / "convergence.png", dpi=110)
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    for axes, tokens in zip(figure.subplots(1, 2), (1, 512), strict=True):
+        for r in results:
+            if (r.suite, r.size) == ("MoE Qwen3", tokens) and r.error:
+                axes.loglog(
+                    r.error,
+                    r.seconds * 1e3,
+                    "o*"[r.contender.startswith("numbakern")],
+                    markersize=9,
+                    label=r.contender,
+                )
+        axes.set(
+            title=f"MoE Qwen3, {tokens} at once", xlabel="relative error", ylabel="milliseconds"
+        )
+        axes.legend(fontsize=7, loc="center left", bbox_to_anchor=(1, 0.5))
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(DOCS / "error.png", dpi=110)
+
+
+def main() -> None:
+    sections = json.loads(RESULTS.read_text())
+    results = [Result(**row) for section in sections.values() for row in section["results"]]
+    machine = next(iter(sections.values()))["machine"]
+    title = f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
+    parts = [
+        "# Results",
+        "`make bench` writes this page from `bench/results.json`. [Performance](performance.md) "
+        "has the method, and says what the figures mean.",
+        f"{title}. {machine['versions']}, {machine['peers']}.",
+        "## Targets",
+        _targets_table(results),
+    ]
+    for suite in dict.fromkeys(result.suite for result in results):
+        parts += [f"## {suite}", _suite_table([r for r in results if r.suite == suite])]
+    (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
+    report.plot(DOCS / "optimizers.png", title, results, [BY_SIZE, BY_TENSORS])
+    report.plot(DOCS / "moe.png", title, results, [f"MoE {name}" for name in SHAPES])
+    _plot_losses_and_errors(results, title)
+
+
+if __name__ == "__main__":
+    main()

@@ -30,7 +30,7 @@ SECTIONS = {
     "convergence": ("convergence", "curves", (), {}),
     "granite": ("layers", "moe", ("Granite",), {}),
     "qwen3": ("layers", "moe", ("Qwen3",), {}),
-    "mixtral": ("layers", "moe", ("Mixtral",), {}),
+    "mixtral": ("layers", "moe", ("Mixtral", (4, 16, 64, 512)), {}),
     "linear": ("layers", "linear", (), {}),
     "scaling": ("layers", "scaling", (), {}),
     "avx2": ("layers", "narrowed", ("AVX2 alone",), AVX2_ONLY),

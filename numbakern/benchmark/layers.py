@@ -14,7 +14,7 @@ from . import probes
 from .timing import LIMIT, OURS, Contender, Result, Skip, relative_error
 
 COLD_BYTES = 256 << 20
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 15
 OURS_INT8 = f"{OURS}, int8 activations"
 Forward = Callable[[Tensor], Tensor]
 Entrants = dict[str, Callable[[], Contender]]

@@ -11,7 +11,7 @@ from typing import Any
 from .timing import LIMIT, OURS, Result
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
@@ -35,9 +35,8 @@ def table(results: Iterable[Result]) -> str:
             )
             error = "" if row.error is None else f"error {row.error:.1e}"
             spread = f"+-{(row.spread or 0) / 2:.0%}"
-            lines.append(
-                f"  {row.contender:<32}{_duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error} {row.note}".rstrip()
-            )
+            figures = f"{duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error}"
+            lines.append(f"  {row.contender:<32}{figures} {row.note}".rstrip())
     return "\n".join(lines)
 
 

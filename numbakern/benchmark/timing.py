@@ -16,7 +16,7 @@ class Contender(NamedTuple):
     error: Callable[[], float] | None = None  # makes the first call, and compares its result
 
 
-class Skip(Exception):  # noqa: N818 (not an error)
+class Skip(Exception):
     """Raised in place of a contender, with the reason to show."""
 
 

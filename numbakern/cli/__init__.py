@@ -1,4 +1,4 @@
-"""The `numbakern` command. It exits with 0, with 1 after an error, 2 for bad usage, 130 on Ctrl-C."""
+"""The `numbakern` command. It exits with 1 after an error, 2 for bad usage, 130 on Ctrl-C."""
 
 import argparse
 import os

@@ -40,9 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     races = suites.demo() if arguments.quick else suites.tour()
     results = [result for race in progress(races, "measuring") for result in race()]
     print(report.table(results))
-    print(
-        "\nA ratio is that contender's time over numbakern's; the limit shows how much of it we reach."
-    )
+    print("\nA ratio is that contender's time over ours. For the limit, it is the share we reach.")
     if arguments.json:
         arguments.json.write_text(report.as_json({"machine": machine, "results": results}))
     if arguments.plot:

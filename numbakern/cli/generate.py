@@ -57,9 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     report = [f"{inputs['input_ids'].numel()} prompt tokens in {times[1] - times[0]:.2f} s"]
     if len(times) > 2:
-        report.append(
-            f"{len(times) - 1} new tokens at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
-        )
+        rate = (len(times) - 2) / (times[-1] - times[1])
+        report.append(f"{len(times) - 1} new tokens at {rate:.1f} tokens/s")
     report.append(f"weights {models.weight_bytes(model) / 1e9:.2f} GB")
     if peak := process_bytes("VmHWM"):
         report.append(f"peak memory {peak / 1e9:.2f} GB, mapped files included")

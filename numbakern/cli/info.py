@@ -45,13 +45,13 @@ def warnings() -> Iterator[str]:
         yield f"{cause}, but there are cores for {cores // ranks:.0f}; set OMP_NUM_THREADS to that"
     if threads * ranks > max(cores, ranks):
         yield (
-            f"{threads * ranks} threads share the {cores:g} cores that this process or container is "
+            f"{threads * ranks} threads share the {cores:g} cores that this process is "
             f"allowed; set OMP_NUM_THREADS={max(int(cores // ranks), 1)}"
         )
     if len(pools := machine.openmp_libraries()) > 1:
-        yield f"two OpenMP pools compete ({', '.join(pools)}); load only one, or set OMP_WAIT_POLICY=passive"
+        yield f"two OpenMP pools compete ({', '.join(pools)}); set OMP_WAIT_POLICY=passive"
     if (nodes := machine.numa_nodes()) > 1:
-        yield f"this process spans {nodes} NUMA nodes; run one process on each, with numactl -N n -m n"
+        yield f"this process spans {nodes} NUMA nodes; run one on each, with numactl -N n -m n"
     if str(TARGET) != str(HOST):
         yield f"this CPU has {HOST}; unset NUMBAKERN_CPU and NUMBA_CPU_FEATURES to use it"
     existing = next(

@@ -78,8 +78,8 @@ _JOBS = {"optim": optimizer_kernels, "moe": layer_kernels}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=_JOBS, help="the optimizers, or the int8 layers")
     parser.epilog = (
-        "The cache is for one kind of CPU. For an image that runs on several, set NUMBAKERN_CPU to a "
-        "level that they all have (such as avx2), both now and when it runs."
+        "The cache is for one kind of CPU. For an image that runs on several, set NUMBAKERN_CPU "
+        "to a level that they all have (such as avx2), both now and when it runs."
     )
 
 

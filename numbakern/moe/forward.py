@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..quantized.packing import Packing, choose_packing
-from ..quantized.products import PRODUCT_BYTES, most_products
+from ..quantized.products import MAX_TOKENS, PRODUCT_BYTES, most_products
 from ..quantized.projection import multiplier
 from ..runtime import scratch
 from ..runtime.prepared import Prepared
@@ -62,9 +62,8 @@ def forward(
     limit, packing = check_activation(activation, limit), choose_packing(x.itemsize, int8)
     kernels = activate_kernel(ACTIVATIONS[activation]).address, combine.address
     out_shape, shape, chosen, dim = x.shape, experts.w1.shape, indices.shape[-1], x.shape[-1]
-    parts = scratch.chunks(
-        x.numel() // dim, _layout(_SAMPLE, chosen, shape, packing)[1][-1] // _SAMPLE
-    )
+    per_token = _layout(_SAMPLE, chosen, shape, packing)[1][-1] // _SAMPLE
+    parts = scratch.chunks(x.numel() // dim, per_token, enough=MAX_TOKENS * shape[0] // chosen + 1)
     scratch_bytes = _layout(parts[0][1] if parts else 0, chosen, shape, packing)[1][-1]
     is_ready = indices.dtype is torch.int64 and all(
         contiguous(tensor) is tensor for tensor in inputs

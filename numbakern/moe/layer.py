@@ -87,7 +87,7 @@ class ConditionalFeedForward(Int8Experts):
 def _whole_layer(
     inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool, *options: Any
 ) -> Any:
-    """Routing and experts behind one check, which is a tenth of a small layer's time for a token."""
+    """Routing and experts behind one check, since a second would show in a small layer's time."""
     (x,), (activation, limit, activation_dtype) = inputs, options
     route = prepared_route.prepare(inputs, tensors[:2], chosen, renormalize)
     experts = forward.prepare(
@@ -152,7 +152,7 @@ class MoEFeedForward(nn.Module):
         num_activated_experts: int,
         **options: Any,
     ) -> Self:
-        """Quantise w1, w3 [E, I, D] and w2 [E, D, I], a few rows at a time. `gate` [E, D] is copied."""
+        """Quantise w1, w3 [E, I, D] and w2 [E, D, I], a few rows at a time; copy gate [E, D]."""
         if not isinstance(gate, Tensor) or not gate.is_floating_point():
             raise TypeError("gate must be a float tensor of shape [experts, dim]")
         layer = cls._empty_like(gate, w1, w2, w3, num_activated_experts, options)

@@ -71,7 +71,8 @@ def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormal
 
 
 _ROUTE = operators.define(
-    "route(Tensor x, Tensor gate, Tensor? scales, int chosen, bool renormalize) -> (Tensor, Tensor)",
+    "route(Tensor x, Tensor gate, Tensor? scales, int chosen, bool renormalize)"
+    " -> (Tensor, Tensor)",
     _route,
     _empty_routes,
 )

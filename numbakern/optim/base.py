@@ -29,7 +29,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
 
     grad_norm: Tensor | None = None
-    """The last step's gradient norm before clipping, if `max_grad_norm` or `skip_nonfinite` is set."""
+    """The last gradient norm before clipping, if `max_grad_norm` or `skip_nonfinite` is set."""
 
     _shard_group: Any = None
     _plan: Plan | None = None
@@ -118,7 +118,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict. A group that uses our options also holds them, and a format number."""
+        """torch's state dict. A group that uses our options also holds them, and a version."""
 
         def stamp(_: Any, state_dict: dict[str, Any]) -> None:
             for group in state_dict["param_groups"]:

@@ -20,21 +20,31 @@ _NO_SCALER = (
 )
 
 
-def _loss_is_scaled() -> bool:
-    """Whether this backward pass began at a product, while a GradScaler is in use.
+def _alive(kind: type) -> list[Any]:
+    gc.collect()
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
 
-    A scaler first meets the optimizer in its `step`, when the damage would be done.
+
+def _refuse_what_acts_too_late(param: Tensor) -> None:
+    """A scaler and DDP finish a gradient after we have used it, and neither tells the optimizer in
+    time. So the first backward pass looks for them.
     """
     frame = inspect.currentframe()
     while frame and frame.f_code is not torch.autograd.backward.__code__:
         frame = frame.f_back
     roots = frame.f_locals["tensors"] if frame else ()
-    if not any(type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0" for root in roots):
-        return False
-    gc.collect()
-    return any(
-        issubclass(type(o), torch.amp.GradScaler) and o._scale is not None for o in gc.get_objects()
+    is_product = any(
+        type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0" for root in roots
     )
+    if is_product and any(scaler._scale is not None for scaler in _alive(torch.amp.GradScaler)):
+        raise RuntimeError(_NO_SCALER)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for wrapper in _alive(torch.nn.parallel.DistributedDataParallel):
+            if any(param is other for other in wrapper.parameters()):
+                raise RuntimeError(
+                    "step_in_backward would step before DistributedDataParallel averages the "
+                    "gradients; remove it, and use step"
+                )
 
 
 class InBackward:
@@ -46,7 +56,6 @@ class InBackward:
         self._hooks: dict[int, Any] = {}
         self._updated: set[int] = set()
         self._backward_is_over = False
-        self._is_unscaled = False
         self._check_options()
         self._hook_parameters()
         optimizer._in_backward = self
@@ -81,9 +90,8 @@ class InBackward:
                 )
             if not self._updated:
                 self._check_options()
-                if not self._is_unscaled and _loss_is_scaled():
-                    raise RuntimeError(_NO_SCALER)
-                self._is_unscaled = True
+                if not self._plans:
+                    _refuse_what_acts_too_late(param)
                 torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
             plan = self._plans.get(id(param))
             self._plans[id(param)] = self._optimizer._update(

@@ -71,7 +71,7 @@ def _loaded_state(rule: Rule, group: Group, param: Tensor, saved: dict[str, Any]
 def load(
     rule: Rule, groups: list[Group], state_dict: dict[str, Any]
 ) -> tuple[list[Group], dict[Any, Any]]:
-    """The groups, still with numbers for parameters, and the state by parameter. Changes nothing."""
+    """The groups, with numbers for parameters, and the state by parameter. Changes nothing."""
     loaded, saved, state = (
         _loaded_groups(rule, groups, state_dict["param_groups"]),
         dict(state_dict["state"]),

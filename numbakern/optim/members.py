@@ -116,8 +116,9 @@ def _check_torch_can_honour(name: str, group: Group, param: Tensor) -> None:
     else:
         return
     raise ValueError(
-        f"{option} needs the CPU kernel, but {name} goes through torch's update (it is not a dense, "
-        f"real CPU tensor with such a gradient, or is differentiable); give it a group without {option}"
+        f"{option} needs the CPU kernel, but {name} goes through torch's update (it is not a "
+        "dense, real CPU tensor with such a gradient, or is differentiable); give it a group "
+        f"without {option}"
     )
 
 

@@ -79,9 +79,7 @@ def check(values: Mapping[str, Any]) -> None:
 def chosen(options: Options) -> dict[str, Any]:
     """The checked options that differ from their defaults, to be stored in groups."""
     for name in options.keys() - Options.__annotations__.keys():
-        raise TypeError(
-            f"unexpected argument {name!r}; besides torch's there are {list(Options.__annotations__)}"
-        )
+        raise TypeError(f"unexpected argument {name!r}; we add {list(Options.__annotations__)}")
     check(options)
     found = {k: v for k, v in options.items() if k in DEFAULTS and v != DEFAULTS[k]}
     if found.get("stochastic_rounding") or found.get("state_dtype") is torch.bfloat16:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Reference:
-    """Steps float64 copies of `params`, and after each step rounds them as the originals are kept."""
+    """Steps float64 copies of `params`, and rounds them as the originals are kept."""
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """`Int8Linear`, the dense layer."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn

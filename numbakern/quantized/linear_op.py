@@ -22,7 +22,7 @@ _one_group = lru_cache(maxsize=64)(one_group)
 def _check_shapes(x: Tensor, weight: Tensor, axis: int) -> None:
     if weight.dim() != 2 or 0 in weight.shape or max(weight.shape) > MAX_CHANNELS:
         raise ValueError(
-            f"weight has shape {list(weight.shape)}; it must have two sizes from 1 to {MAX_CHANNELS}"
+            f"weight has shape {list(weight.shape)}; it needs two sizes from 1 to {MAX_CHANNELS}"
         )
     if x.dim() == 0 or x.shape[-1] != weight.shape[axis]:
         raise ValueError(

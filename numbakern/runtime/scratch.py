@@ -46,8 +46,15 @@ def give_back(scratch: Scratch) -> None:
         _kept[:] = [scratch]
 
 
-def chunks(tokens: int, bytes_per_token: int) -> list[tuple[int, int]]:
-    """The first token and the size of each chunk: equal shares, each within the budget."""
-    count = -(-tokens // min(max(BUDGET_BYTES // bytes_per_token, 1), MAX_CHUNK_TOKENS))
+def chunks(
+    tokens: int, bytes_per_token: int, enough: int = MAX_CHUNK_TOKENS
+) -> list[tuple[int, int]]:
+    """The first token and the size of each chunk: equal shares, each within the budget.
+
+    More than `enough` tokens at a time save no work, and are not worth fresh pages.
+    """
+    worthwhile = max(KEPT_BYTES // bytes_per_token, enough)
+    most = min(max(BUDGET_BYTES // bytes_per_token, 1), worthwhile, MAX_CHUNK_TOKENS)
+    count = -(-tokens // most)
     size = -(-tokens // max(count, 1))
     return [(first, min(size, tokens - first)) for first in range(0, tokens, size or 1)]

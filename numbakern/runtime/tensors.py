@@ -50,10 +50,10 @@ def is_dense(tensor: Tensor) -> bool:
 def check_storage(name: str, tensor: Tensor) -> None:
     """Refuse a tensor whose storage was freed or shrunk, as FSDP does between uses."""
     needed = (tensor.storage_offset() + span(tensor)) * tensor.itemsize
-    held = tensor.untyped_storage().nbytes()
+    held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
     if held < needed and tensor.numel():
         raise RuntimeError(
-            f"{name} needs {needed} bytes, but its storage has been resized to {held}; "
+            f"{name} needs {needed} bytes, but its storage holds {held}; "
             "restore the storage before this call"
         )
 

@@ -100,9 +100,10 @@ def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     code = """if True:
         import torch, numbakern
         numbakern.codegen.compiler.object_code = None
-        model = torch.nn.Sequential(numbakern.Int8Linear(8, 8), numbakern.moe.MoEFeedForward(8, 8, 4, 2)).bfloat16()
+        layers = numbakern.Int8Linear(8, 8), numbakern.moe.MoEFeedForward(8, 8, 4, 2)
+        model = torch.nn.Sequential(*layers).bfloat16()
         model(torch.ones(3, 8, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
-        numbakern.optim.FusedAdamW(model.parameters(), master_weights=True, max_grad_norm=1.0).step()
+        numbakern.optim.FusedAdamW(model.parameters(), master_weights=True, max_grad_norm=1).step()
     """
     finish(start_python("-c", code))
     (tmp_path / "file").touch()

@@ -18,7 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
 from numbakern.moe import MoEFeedForward, shard_experts
-from numbakern.optim import FusedAdamW
+from numbakern.optim import FusedAdamW, step_in_backward
 from tests.support import expected_output, random_layer, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -89,6 +89,15 @@ def check_stochastic_replicas_stay_equal():
     replicas = [None] * RANKS
     dist.all_gather_object(replicas, model.state_dict())
     assert_close(replicas[0], replicas[RANK], rtol=0, atol=0)
+
+
+def check_stepping_in_backward_is_refused():
+    with pytest.raises(ValueError, match="before FSDP reduces"):
+        step_in_backward(FusedAdamW(sharded_network().parameters()))
+    model = nn.parallel.DistributedDataParallel(network())
+    step_in_backward(FusedAdamW(model.parameters()))
+    with pytest.raises(RuntimeError, match="before DistributedDataParallel averages"):
+        model(torch.ones(1, 5)).sum().backward()
 
 
 def given_gradients(model, optimizer, steps):

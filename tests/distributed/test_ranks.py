@@ -32,6 +32,7 @@ def test_hogwild_on_shared_parameters():
         workers = [context.Process(target=work, args=(half,)) for half in (0, 1)]
         [worker.start() for worker in workers]
         [worker.join() for worker in workers]
-        print([w.exitcode for w in workers], param.allclose(torch.tensor([0.0, 1.0] * 500), atol=1e-2))
+        expected = torch.tensor([0.0, 1.0] * 500)
+        print([w.exitcode for w in workers], param.allclose(expected, atol=1e-2))
     """
     assert run_python(code) == "[0, 0] True\n"

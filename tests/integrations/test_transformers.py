@@ -16,7 +16,8 @@ from tests.support import run_python
 from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_model
 
 load = AutoModelForCausalLM.from_pretrained
-MODELS = "mixtral qwen2_moe qwen3_moe olmoe granitemoe deepseek_v2 deepseek_v3 deepseek_v32 gpt_oss llama"
+MODELS = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss", "llama"]
+MODELS += ["deepseek_v2", "deepseek_v3", "deepseek_v32"]
 
 
 def quantised_names(model):
@@ -25,7 +26,7 @@ def quantised_names(model):
     }
 
 
-@pytest.mark.parametrize("model_type", MODELS.split())
+@pytest.mark.parametrize("model_type", MODELS)
 def test_both_ways_in_match_the_float_model_and_survive_saving(model_type, tmp_path):
     model = tiny_model(model_type)
     original, expected = outputs(model), outputs(rounded(model))

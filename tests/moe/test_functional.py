@@ -83,6 +83,7 @@ class Subclass(torch.Tensor):
         ("x", lambda t: t.int(), TypeError, "x has dtype"),
         ("x", lambda t: t.to_sparse(), TypeError, "ordinary dense"),
         ("x", lambda t: t.to("meta"), ValueError, "CPU"),
+        ("x", lambda t: torch._efficientzerotensor(t.shape), RuntimeError, "x needs"),
         ("expert_indices", lambda t: t[1:], ValueError, "expert_indices has shape"),
         ("expert_indices", lambda t: t.float(), TypeError, "expert_indices has dtype"),
         ("expert_indices", lambda t: t.tolist(), TypeError, "must be a tensor"),

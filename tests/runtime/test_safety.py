@@ -40,7 +40,8 @@ def test_no_global_setting_changes(first, tmp_path):
                 numba.np.ufunc.parallel._is_initialized,
                 multiprocessing.get_start_method(allow_none=True),
                 (torch.tensor(1e-38) / 8).item(), numpy.geterr(),
-                torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist(),
+                torch.get_rng_state().tolist(), random.getstate(),
+                numpy.random.get_state()[1].tolist(),
                 list(warnings.filters), dict(os.environ), signal.getsignal(signal.SIGINT),
             )
 
@@ -76,7 +77,9 @@ def test_threads_and_children_beside_any_of_numbas_layers(layer):
         process = multiprocessing.get_context("fork").Process(target=child)
         process.start()
         process.join(60)
-        loader = torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=lambda _: work(), timeout=60)
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, collate_fn=lambda _: work(), timeout=60
+        )
         print(process.exitcode, list(loader), work())
     """
     assert run_python(code, NUMBA_THREADING_LAYER=layer) == "0 [True, True, True, True] True\n"
@@ -95,7 +98,8 @@ def test_python_runs_while_a_kernel_does():
         import sys, threading, time, torch
         from tests.support import random_layer
         torch.set_num_threads(1)
-        layer, x, seen = random_layer(1024, 2048, 2).requires_grad_(False), torch.randn(512, 1024), set()
+        layer = random_layer(1024, 2048, 2).requires_grad_(False)
+        x, seen = torch.randn(512, 1024), set()
         layer(x)
         thread = threading.Thread(target=lambda: [layer(x) for _ in range(3)])
         thread.start()
@@ -125,7 +129,8 @@ def test_ctrl_c_never_parts_a_parameter_from_its_state():
         random.seed(0)
         interrupted = 0
         for trial in range(600):
-            params = [torch.zeros(9), torch.zeros(9).double(), torch.zeros(9, 2)[:, 0]][: 2 + trial % 2]
+            params = [torch.zeros(9), torch.zeros(9).double(), torch.zeros(9, 2)[:, 0]]
+            params = params[: 2 + trial % 2]
             optimizer = FusedAdam(params, lr=1.0, betas=(0.5, 0.5))
             for param in params:
                 param.grad = torch.ones_like(param)
@@ -152,8 +157,7 @@ def test_ctrl_c_never_parts_a_parameter_from_its_state():
 
 def test_offsets_past_two_to_the_31():
     code = """
-        import torch
-        from numbakern import Int8Linear
+        import mmap, torch
         from numbakern.moe import fused_experts
         from numbakern.optim import FusedSGD
         from tests.support import random_experts
@@ -167,7 +171,8 @@ def test_offsets_past_two_to_the_31():
         assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
         param = room[: (1 << 32) + 200].view(torch.bfloat16).zero_()
-        param.grad = torch.frombuffer(__import__("mmap").mmap(-1, param.nbytes, flags=2), dtype=param.dtype)
+        zeros = mmap.mmap(-1, param.nbytes, mmap.MAP_PRIVATE)  # which take no memory until written
+        param.grad = torch.frombuffer(zeros, dtype=param.dtype)
         param.grad[[0, -101, -100, -1]] = -1
         optimizer = FusedSGD([param], lr=1, skip_nonfinite=True)
         optimizer.step()

@@ -121,5 +121,6 @@ def check(model: Any, entries: dict[str, Entry]) -> None:
     if problems:
         raise ValueError(
             f"the checkpoint does not match its config: {'; '.join(problems[:3])}"
-            f"{f' (and {len(problems) - 3} more)' * (len(problems) > 3)}. Quantise the float model again"
+            f"{f' (and {len(problems) - 3} more)' * (len(problems) > 3)}. "
+            "Quantise the float model again"
         )

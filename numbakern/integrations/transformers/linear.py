@@ -19,7 +19,7 @@ from ...quantized.weights import is_int8
 
 def _refuse_write(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "an int8 weight cannot be changed, so an adapter cannot be merged into it; keep the adapter "
+        "an int8 weight cannot be changed, so an adapter cannot be merged into it; keep it "
         "unmerged, or merge it into the float model and quantise that"
     )
 

@@ -51,8 +51,9 @@ def _warn_if_too_large(model: Any, weights: Any) -> None:
     )
     if (memory := memory_bytes()) and needed > memory:
         warnings.warn(
-            f"this model needs {needed / 1e9:.1f} GB even in int8, and there are {memory / 1e9:.1f} GB "
-            "of memory; use a smaller model, or quantise it on a larger machine and shard it",
+            f"this model needs {needed / 1e9:.1f} GB even in int8, and there are "
+            f"{memory / 1e9:.1f} GB of memory; use a smaller one, or quantise it on a larger "
+            "machine and shard it",
             stacklevel=2,
         )
 

@@ -1,0 +1,166 @@
+"""The project's speed and memory targets, each worked out from the results."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numbakern.benchmark.layers import OURS_INT8, SHAPES
+from numbakern.benchmark.timing import LIMIT, OURS, Result
+
+FLOAT_PEERS = ("torch int8pack", "torch fp32", "torch bf16", "ONNX Runtime")
+
+
+class Target(NamedTuple):
+    work: str
+    measure: str
+    value: float | None  # None if it was not measured
+    goal: float
+    is_ceiling: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.value <= self.goal if self.is_ceiling else self.value >= self.goal
+
+
+class Lookup:
+    def __init__(self, results: list[Result]) -> None:
+        self.results = results
+
+    def numbers(self, suite: str, case: str) -> dict[str, float]:
+        rows = [r for r in self.results if (r.suite, r.case) == (suite, case)]
+        return {r.contender: r.seconds or r.value for r in rows if r.seconds or r.value}
+
+    def ratio(self, suite: str, case: str, *peers: str, ours: str = OURS) -> float | None:
+        """The best of `peers` over ours. With none named, the best that is not ours."""
+        numbers = self.numbers(suite, case)
+        peers = peers or tuple(n for n in numbers if not n.startswith((OURS, LIMIT)))
+        best = min((numbers[peer] for peer in peers if peer in numbers), default=None)
+        return best / numbers[ours] if best and ours in numbers else None
+
+    def against(self, suite: str, case: str, goals: dict, ours: str = OURS) -> Iterator[Target]:
+        for peer, goal in goals.items():
+            names = {"best peer": (), "best float peer": FLOAT_PEERS}.get(peer, (peer,))
+            if peer == "gpt-fast compiled":
+                names = (peer, "gpt-fast compiled and tuned")
+            work = f"{suite}, {case}{ours.removeprefix(OURS)}"
+            yield Target(
+                work, f"speed over {peer}", self.ratio(suite, case, *names, ours=ours), goal
+            )
+
+
+def optimizer_targets(find: Lookup) -> Iterator[Target]:
+    for case in ("1 x 64M", "200 x 64K"):
+        yield from find.against(
+            "AdamW", f"{case} float32", {LIMIT: 0.92, "torch fused": 1, "DeepSpeed": 1}
+        )
+        yield from find.against("AdamW", f"{case} bfloat16", {"torch fused": 1.7, "DeepSpeed": 1.3})
+    yield from find.against("AdamW", "1000 x 1K float32", {"torch fused": 2})
+    for case, peer, goal in (
+        ("clipping", "torch clip and fused", 1.35),
+        ("bf16 moments", "torch fused", 1.3),
+        ("master weights", "torch recipe", 1.4),
+        ("stochastic rounding", "plain bf16", 0.83),
+        ("denormal moments", "normal moments", 0.91),
+        ("SGD", LIMIT, 0.9),
+        ("Adagrad", LIMIT, 0.9),
+    ):
+        yield from find.against("Options on GPT-2", case, {peer: goal})
+    for rule in ("SGD", "Adagrad"):
+        yield from find.against("Small tensors", rule, {"torch fused": 1.5})
+    case, early = "GPT-2, 128 tokens", f"{OURS}, in backward"
+    yield from find.against("Training iteration", case, {OURS: 1}, ours=early)
+    peaks = find.numbers("Iteration's peak over the gradients' size", case)
+    yield Target(
+        "GPT-2 in backward",
+        "peak saved, over the gradients",
+        peaks[OURS] - peaks[early] if peaks else None,
+        0.6,
+    )
+    yield from find.against("Sharded AdamW", "500 x 1024", {"torch fused": 1.5})
+    yield from find.against("Sharded AdamW", f"4 x {1 << 24}", {"torch fused": 1})
+
+
+def layer_targets(find: Lookup) -> Iterator[Target]:
+    mixtral = {
+        LIMIT: 0.9,
+        "ggml Q8_0": 1.3,
+        "torch int8pack": 1.4,
+        "gpt-fast compiled": 3,
+        "best peer": 1,
+    }
+    for name in SHAPES:
+        suite, is_large = f"MoE {name}", name == "Mixtral"
+        yield from find.against(
+            suite, "1 token", mixtral if is_large else {LIMIT: 0.8, "best peer": 1}
+        )
+        for case in ("4 tokens", "16 tokens", "64 tokens"):  # either goal will do
+            at_limit = (find.ratio(suite, case, LIMIT) or 0) >= 0.9
+            yield from find.against(suite, case, {LIMIT: 0.9} if at_limit else {"best peer": 1.3})
+        yield from find.against(
+            suite, "512 tokens", {"ggml Q8_0": 4, "best float peer": 1.15 if is_large else 1.8}
+        )
+        yield from find.against(suite, "512 tokens", {"best peer": 1.5}, ours=OURS_INT8)
+        for other, goal in (("backward", 3), ("forward, 5,120 tokens", 11)):
+            yield Target(
+                f"{suite}, {other}",
+                "time over forward, 512 tokens",
+                find.ratio("MoE passes", name, other, ours="forward"),
+                goal,
+                True,
+            )
+        for tokens, goal in ((1, 5), (5120, 256)):
+            size = find.numbers("MoE scratch, MB", f"{name}, {tokens}").get(OURS)
+            yield Target(f"{suite}, {tokens:,} at once", "scratch, MB", size, goal, True)
+    for suite in ("Linear 4096 x 4096", "Linear 11008 x 4096"):
+        yield from find.against(suite, "1 token", {LIMIT: 0.9})
+        yield from find.against(suite, "512 tokens", {"torch int8pack": 2})
+    ratio = find.ratio("Sharded Mixtral", "1 token", "one process", ours="two ranks")
+    yield Target("Mixtral on two ranks", "speed over one process", ratio, 0.85)
+
+
+def model_targets(find: Lookup) -> Iterator[Target]:
+    for ours in (OURS, f"{OURS}, compiled"):
+        yield from find.against(
+            "Granite", "decode", {"transformers bf16": 3.3, "llama.cpp Q8_0": 1}, ours
+        )
+    yield from find.against("Granite", "prompt", {"transformers bf16": 1.8, "llama.cpp Q8_0": 4})
+    for ours, goal in (("int8 experts", 1.1), ("int8 experts and activations", 1.5)):
+        ratio = find.ratio(
+            "Granite quality", "KL from fp32", ours, ours="int8 experts in plain torch"
+        )
+        yield Target(f"Granite, {ours}", "KL over plain torch's", ratio, goal, True)
+        yield Target(
+            f"Granite, {ours}",
+            "perplexity over fp32's",
+            find.ratio("Granite quality", "perplexity", ours, ours="fp32"),
+            1.01,
+            True,
+        )
+    sizes = find.numbers("Granite memory, GB", "weights")
+    yield Target(
+        "Granite",
+        "weights over bf16's",
+        find.ratio("Granite memory, GB", "weights", OURS, ours="transformers bf16"),
+        0.55,
+        True,
+    )
+    extra = (
+        (sizes[f"{OURS}, private peak while loading"] - sizes[OURS]) / sizes["one layer in bf16"]
+        if sizes
+        else None
+    )
+    yield Target("Granite, loading", "layers beyond the final size", extra, 2, True)
+    starts = {"saved Granite, first token": 3}
+    starts |= {
+        f"{job}, {state}": goal
+        for job in ("FusedAdamW", "MoEFeedForward")
+        for state, goal in (("cold", 6), ("warm", 1.5))
+    }
+    for case, goal in starts.items():
+        yield Target(
+            f"Start-up, {case}", "seconds", find.numbers("Start-up", case).get(OURS), goal, True
+        )
+
+
+def targets(results: list[Result]) -> list[Target]:
+    find = Lookup(results)
+    return [*optimizer_targets(find), *layer_targets(find), *model_targets(find)]

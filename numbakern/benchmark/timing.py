@@ -55,7 +55,10 @@ def race(
         except (Skip, ImportError) as reason:
             results[name].note = f"skipped: {reason}"
             continue
-        results[name].error = contender.error() if contender.error else contender.run(0) and None
+        if contender.error:
+            results[name].error = contender.error()
+        else:
+            contender.run(0)
         start = time.perf_counter()
         contender.run(1)
         costs[name] = time.perf_counter() - start

@@ -103,7 +103,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             _ = update_kernel(work.variant).address
         if plan.for_torch:
             torch_update(self, self._rule, plan.for_torch, clip)
-        increment_version(plan.changed)  # or autograd would not notice that they were written
+        increment_version(plan.changed())  # or autograd would not notice the writes
         with uninterrupted() if plan.new_state or plan.alone else nullcontext():
             for param, new_state in plan.new_state:
                 self.state[param].update(new_state)

@@ -1,7 +1,7 @@
 """Which launch updates which parameter. A plan is kept for as long as it stays true."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,10 +71,7 @@ class Plan:
         self._is_reusable = not any(work.is_new for work in batched.values())
 
         self.launches = _launches(list(batched.values()))
-        self.changed = [work.member.param for work in works.values()]
-        self.changed += [
-            work.param for work in works.values() if work.param is not work.member.param
-        ]
+        self._batched = _written_params(batched.values())
         self._watch = Watch(list(batched.values()))
         self._grad_addresses = addresses([work.grad for work in batched.values()])
         self._grad_sizes = np.array([work.grad.nbytes for work in batched.values()], np.int64)
@@ -95,6 +92,10 @@ class Plan:
         for work in self.alone:  # a parameter that is listed twice has one state
             work.state = first.setdefault(id(work.member.param), work).state
         self.new_state = [(w.member.param, w.new_state) for w in first.values() if w.new_state]
+
+    def changed(self) -> list[Tensor]:
+        """The parameters that the kernel will write."""
+        return self._batched + _written_params(self.alone)
 
     def release(self) -> None:
         """Let go of this step's gradients and state."""
@@ -128,17 +129,18 @@ class Plan:
         return True
 
 
+def _written_params(works: Iterable[KernelWork]) -> list[Tensor]:
+    """A DTensor and its shard count their versions apart."""
+    return list({id(p): p for work in works for p in (work.member.param, work.param)}.values())
+
+
 def _launches(works: list[KernelWork]) -> list[Launch]:
     places = defaultdict(list)
     for place, work in enumerate(works):
-        places[work.variant, work.member.group_number, shards.spread(work.member.param)].append(
-            place
-        )
-    return [
-        Launch(
-            Batch(variant, [works[i].row(works[i].param, works[i].grad) for i in rows]),
-            *key,
-            np.array(rows),
-        )
-        for (variant, *key), rows in places.items()
-    ]
+        key = work.variant, work.member.group_number, shards.spread(work.member.param)
+        places[key].append(place)
+    launches = []
+    for (variant, group_number, spread), chosen in places.items():
+        rows = [works[i].row(works[i].param, works[i].grad) for i in chosen]
+        launches.append(Launch(Batch(variant, rows), group_number, spread, np.array(chosen)))
+    return launches

@@ -98,6 +98,16 @@ def test_autograd_notices_the_write():
         loss.backward()
 
 
+def test_autograd_notices_the_write_after_a_step_through_torch():
+    param = parameter(3)
+    optimizer, dense = FusedSGD([param]), param.grad
+    param.grad = dense.to_sparse()
+    optimizer.step()
+    param.grad, version = dense, param._version
+    optimizer.step()
+    assert param._version > version
+
+
 def test_float16_does_not_underflow():
     param = parameter(1, dtype=torch.float16, value=0.0)
     optimizer = FusedAdam([param], lr=1e-3)

@@ -136,7 +136,7 @@ class LinearWorkload(Workload):
 
     def _expected(self, tokens: int) -> Tensor:
         layer = self.layers[0]
-        return linear(self.inputs(tokens)[0][:3].double(), layer.weight.double()) * layer.scales  # type: ignore[no-any-return]
+        return linear(self.inputs(tokens)[0][:3].double(), layer.weight.double()) * layer.scales
 
     def weights_read(self, layer: Any, x: Tensor) -> list[Tensor]:
         return [layer.weight]

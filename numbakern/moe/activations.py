@@ -102,9 +102,9 @@ def check_activation(name: str, limit: float | None) -> float:
 
 
 class ActivateJob(NamedTuple):
-    gate: Singles  # [count], overwritten with the result
-    up: Singles  # [count], or null
-    count: int
+    gate: Singles  # [size], overwritten with the result
+    up: Singles  # [size], or null
+    size: int
     limit: float
 
 
@@ -113,13 +113,13 @@ def activate_kernel(activation: Activation) -> Any:
     pass_rate, shift = activation.pass_rate, activation.shift
 
     def activate(job: ActivateJob, task: int) -> None:
-        for i in range(task * TASK_CHANNELS, min((task + 1) * TASK_CHANNELS, job.count), LANES):
-            gate = minimum(load(job.gate + i, job.count - i), job.limit)
+        for i in range(task * TASK_CHANNELS, min((task + 1) * TASK_CHANNELS, job.size), LANES):
+            gate = minimum(load(job.gate + i, job.size - i), job.limit)
             hidden = gate * pass_rate(gate)[0]
             if exists(job.up):
-                up = load(job.up + i, job.count - i)
+                up = load(job.up + i, job.size - i)
                 hidden *= minimum(maximum(up, -job.limit), job.limit) + shift
-            store(job.gate + i, hidden, job.count - i)
+            store(job.gate + i, hidden, job.size - i)
 
     return activate
 

@@ -48,7 +48,7 @@ class Int8Experts(Int8Module):
             return apply_experts(x, indices, weights, self.tensors(), *options, x.dtype)
         x, weights = self.shard.enter(x), self.shard.enter(weights)
         partial = apply_experts(x, indices, weights, self.tensors(), *options, torch.float32)
-        return self.shard.leave(partial).to(x.dtype)  # type: ignore[no-any-return]
+        return self.shard.leave(partial).to(x.dtype)
 
     def extra_repr(self) -> str:
         experts, inner, dim = self.tensors().w1.shape
@@ -223,7 +223,8 @@ class MoEFeedForward(nn.Module):
         return route(operators.autocast(x), self.gate, self.num_activated_experts, self.renormalize)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, modules = operators.autocast(x), self._modules
+        x = operators.autocast(x)
+        modules: Any = self._modules  # quicker than attributes
         gate, experts = plain_gate(modules["gate"]), modules["cond_ffn"]
         if gate and not experts.shard and not operators.is_watched(x, gate[0]):
             tensors = (*gate, *_expert_buffers(experts._buffers))

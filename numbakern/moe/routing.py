@@ -106,7 +106,7 @@ def route(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Routes:
 
     weight, scales = tensors
     if not operators.is_watched(x, weight):
-        return _route(x, weight, scales, chosen, renormalize)  # type: ignore[no-any-return]
+        return _route(x, weight, scales, chosen, renormalize)
     indices, weights = _ROUTE(x.detach(), weight.detach(), scales, chosen, renormalize)
     if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
         with torch.autocast("cpu", enabled=False):

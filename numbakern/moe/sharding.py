@@ -54,12 +54,12 @@ class Shard:
 
     def enter(self, replicated: Tensor) -> Any:
         if torch.is_grad_enabled() and replicated.requires_grad:
-            return _SumBackward.apply(replicated, self.group)  # type: ignore[no-untyped-call]
+            return _SumBackward.apply(replicated, self.group)
         return replicated
 
     def leave(self, partial: Tensor) -> Any:
         if partial.requires_grad:
-            return _SumForward.apply(partial, self.group)  # type: ignore[no-untyped-call]
+            return _SumForward.apply(partial, self.group)
         dist.all_reduce(partial, group=self.group)
         return partial
 

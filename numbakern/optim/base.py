@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from ..runtime.interrupts import uninterrupted
@@ -50,7 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if "shard_group" in group:
                 group["shard_group"] = None
 
-    @torch._disable_dynamo
+    @_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. On bad input, raise and change nothing."""
         loss = None

@@ -32,7 +32,7 @@ class Batch:
     def __init__(self, variant: Variant, rows: Sequence[Row]) -> None:
         self.variant = variant
         self.table = np.array(rows, _ROW)
-        lengths = -(-self.table["count"] // ALIGNMENT) * ALIGNMENT
+        lengths = -(-self.table["size"] // ALIGNMENT) * ALIGNMENT
         self.table["start"] = np.cumsum(lengths) - lengths
         self.length = int(lengths.sum())
         self._address = self.table.ctypes.data

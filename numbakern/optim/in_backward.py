@@ -117,7 +117,7 @@ class InBackward:
         for hook in self._hooks.values():
             hook.remove()
         if self._optimizer._in_backward is self:
-            del self._optimizer._in_backward, self._optimizer._step_supports_amp_scaling  # type: ignore[attr-defined]
+            del self._optimizer._in_backward, self._optimizer._step_supports_amp_scaling
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:

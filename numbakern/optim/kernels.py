@@ -45,7 +45,7 @@ class Row(NamedTuple):
     third_moment: int
     step: Singles  # or null
     start: int  # on the batch's line
-    count: int
+    size: int
     is_new: int  # whether the moments have yet to see a gradient
     noise_key: int
     noise_start: int  # the number of the first element, in the whole of a sharded parameter
@@ -53,14 +53,14 @@ class Row(NamedTuple):
 
 class Line(NamedTuple):
     rows: Annotated[Any, Row]
-    count: int
+    tensors: int
     task_elements: int
 
 
 @inline
 def _first_row(line: Any, position: int) -> int:
     """The last row that starts at or before `position`."""
-    low, high = 0, line.count
+    low, high = 0, line.tensors
     while high - low > 1:
         middle = (low + high) // 2
         if line.rows[middle].start <= position:
@@ -142,13 +142,13 @@ def update_kernel(variant: Variant) -> Any:
     def update(job: UpdateJob, task: int) -> None:
         h = pointer(job.hyperparameters, record)[0]
         begin, end = task * job.line.task_elements, (task + 1) * job.line.task_elements
-        for number in range(_first_row(job.line, begin), job.line.count):
+        for number in range(_first_row(job.line, begin), job.line.tensors):
             row = job.line.rows[number]
             if row.start >= end:
                 break
             step = row.step[0] + 1.0 if exists(row.step) else 1.0
             constants, key = prepare(h, step, row.is_new), noise_key(row.noise_key, int(step))
-            i, stop = max(begin - row.start, 0), min(end - row.start, row.count)
+            i, stop = max(begin - row.start, 0), min(end - row.start, row.size)
             while i + WIDTH <= stop:
                 update_vector(row, i, WIDTH, job.grad_scale, h, constants, key)
                 i += WIDTH
@@ -169,7 +169,7 @@ class StepJob(NamedTuple):
 def step_kernel(job: StepJob, _: int) -> None:
     """Update and count the step in one call, which Ctrl-C cannot come between."""
     launch(job.address, job.update, job.tasks, job.pool)
-    for number in range(job.update.line.count):
+    for number in range(job.update.line.tensors):
         step = job.update.line.rows[number].step
         if exists(step):
             step[0] += 1
@@ -187,12 +187,12 @@ def squares_kernel(format: Format) -> Any:
     def squares(job: SquaresJob, task: int) -> None:
         begin, end = task * job.line.task_elements, (task + 1) * job.line.task_elements
         lanes = fill(0.0, FLOAT64)
-        for number in range(_first_row(job.line, begin), job.line.count):
+        for number in range(_first_row(job.line, begin), job.line.tensors):
             row = job.line.rows[number]
             if row.start >= end:
                 break
             first = max(begin - row.start, 0)
-            count = min(end - row.start, row.count) - first
+            count = min(end - row.start, row.size) - first
             # One stream cannot fill the memory bus, so read four parts of the stretch at once.
             part = (count + 4 * LANES - 1) // (4 * LANES) * LANES
             for i in range(0, part, LANES):

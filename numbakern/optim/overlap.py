@@ -27,7 +27,7 @@ class Written:
         self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])  # of the first n
 
     def touches(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        return (self._reach[self._starts.searchsorted(starts + sizes)] > starts) & (sizes > 0)  # type: ignore[no-any-return]
+        return (self._reach[self._starts.searchsorted(starts + sizes)] > starts) & (sizes > 0)
 
     def shared(self, works: Sequence[KernelWork]) -> set[int]:
         """Those of `works` that write what another tensor of the step reads or writes."""

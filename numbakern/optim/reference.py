@@ -1,6 +1,6 @@
 """The optimizers' specification: torch's own update in float64, rounded on store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ class Reference:
 
     def __init__(
         self,
-        kind: type[torch.optim.Optimizer],
+        kind: Callable[..., torch.optim.Optimizer],
         params: Sequence[Tensor],
         moment_dtype: torch.dtype | None = None,
         **hyperparameters: Any,

@@ -22,8 +22,10 @@ class Hyperparameters(NamedTuple):
 
 
 def _read(group: Group) -> Hyperparameters:
-    numbers = [float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay")]
-    return Hyperparameters(*numbers, bool(group.get("nesterov")))
+    lr, momentum, dampening, decay = (
+        float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay")
+    )
+    return Hyperparameters(lr, momentum, dampening, decay, bool(group.get("nesterov")))
 
 
 def _moments(group: Group) -> tuple[str, ...]:

@@ -33,10 +33,10 @@ class Watch:
         written = [w.param for w in works] + [t for w in works for t in w.state.values()]
         grads = [work.grad for work in works]
         self._is_alike = look_alike(written + grads)
-        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in written]
+        self._storages: list[Any] = [weakref.ref(tensor.untyped_storage()) for tensor in written]
         self._extents = self._measure(written, grads)
 
-    def _measure(self, written: list[Tensor], grads: list[Tensor]) -> tuple[list[int], ...]:
+    def _measure(self, written: list[Tensor], grads: list[Tensor]) -> tuple[list[Any], ...]:
         """What is written must stay where it is. A gradient may move, to a storage as large."""
         return (
             addresses(written),
@@ -48,8 +48,8 @@ class Watch:
     def grad_addresses(self, grads: list[Tensor], states: Mapping[Tensor, Any]) -> list[int] | None:
         """Where the gradients lie now, or None if anything else about the tensors has changed."""
         try:
-            owners = list(map(states.get, self._params)) if self._keys else []
-            written = [
+            owners: list[Any] = list(map(states.get, self._params)) if self._keys else []
+            written: list[Any] = [
                 *self._params,
                 *map(getitem, map(owners.__getitem__, self._owners), self._keys),
             ]

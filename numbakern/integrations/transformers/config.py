@@ -32,7 +32,7 @@ class Int8Config(QuantizationConfigMixin):
         is_int8(activation_dtype)
         if isinstance(modules_to_not_convert, str):
             raise TypeError(f"modules_to_not_convert must be a list: [{modules_to_not_convert!r}]")
-        self.quant_method = METHOD  # type: ignore[assignment]
+        self.quant_method = METHOD
         self.linears, self.activation_dtype = linears, activation_dtype
         self.modules_to_not_convert = list(modules_to_not_convert or [])
 
@@ -90,4 +90,4 @@ def _merge_with_ours(saved: Any, given: Any) -> Any:
     return merged
 
 
-AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_with_ours)  # type: ignore[method-assign,assignment]
+AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_with_ours)

@@ -42,7 +42,7 @@ class ReadOnlyWeight(Tensor):
     def __init__(self, *_: Any) -> None:
         """`__new__` has done it."""
 
-    data = property(lambda self: self, _refuse_write)  # type: ignore[assignment]
+    data = property(lambda self: self, _refuse_write)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -64,6 +64,7 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
     """Its state dict is `codes`, `scales` and perhaps `bias`."""
 
     codes: Tensor
+    bias: Any
 
     def __init__(
         self,
@@ -81,7 +82,7 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
         self.train(original.training)
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         def dequantize() -> Tensor:
             return (self.codes * self.scales[:, None]).to(self.weight_dtype)
 

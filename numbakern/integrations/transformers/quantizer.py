@@ -28,7 +28,7 @@ class _QuantizeOnArrival(ConversionOps):
     def __init__(self, quantizer: "Int8Quantizer") -> None:
         self.quantizer = quantizer
 
-    def convert(self, input_dict: dict[str, Any], model: Any = None, **_: Any) -> dict[str, Any]:  # type: ignore[override]
+    def convert(self, input_dict: dict[str, Any], model: Any = None, **_: Any) -> dict[str, Any]:
         results = {}
         for name, value in input_dict.items():
             results[name] = weight = value[0] if isinstance(value, list) else value

@@ -8,7 +8,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/numbakern bench --quick
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from bench import text
 from numbakern.benchmark.timing import Result
 from numbakern.optim import FusedAdamW
 
-NAME, STEPS, LENGTH, EVERY = "distilbert/distilgpt2", 200, 32, 25
+NAME, STEPS, LENGTH, EVERY = "distilbert/distilgpt2", 200, 16, 25
 RUNS = {
     "fp32": (torch.float32, {}),
     "bf16": (torch.bfloat16, {}),
@@ -17,13 +17,14 @@ RUNS = {
 
 
 def curves():
-    rows = text.tokens(AutoTokenizer.from_pretrained(NAME), STEPS + 16, LENGTH)
+    rows = text.tokens(AutoTokenizer.from_pretrained(NAME), STEPS + 24, LENGTH)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     training, held_out = rows[:STEPS], rows[STEPS:]
     for name, (dtype, options) in RUNS.items():
         model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16).to(
             dtype
         )  # no dropout
+        model.get_input_embeddings().requires_grad_(False)
         optimizer = FusedAdamW(model.parameters(), lr=2e-5, **options)
         for step in range(STEPS + 1):
             if step % EVERY == 0:

@@ -53,6 +53,10 @@ class Pointer(Tiled):
         self.to, self.shape, self.cell = to, shape, ADDRESS
         super().__init__(f"pointer({to}, {shape})")
 
+    @property
+    def key(self) -> Any:
+        return self.to, self.shape  # not the name, which two record classes may share
+
 
 @register_model(Vector)
 @register_model(Pointer)

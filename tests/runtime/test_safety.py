@@ -113,7 +113,7 @@ def test_python_runs_while_a_kernel_does():
 
 def test_ctrl_c_never_parts_a_parameter_from_its_state():
     code = """
-        import os, random, signal, sys, torch
+        import random, signal, sys, torch
         from numbakern.optim import FusedAdam
 
         def interrupt_at(line):
@@ -126,20 +126,25 @@ def test_ctrl_c_never_parts_a_parameter_from_its_state():
                 return trace
             return trace
 
-        random.seed(0)
-        interrupted = 0
-        for trial in range(600):
-            params = [torch.zeros(9), torch.zeros(9).double(), torch.zeros(9, 2)[:, 0]]
-            params = params[: 2 + trial % 2]
+        def after(steps, tensors):
+            params = [torch.zeros(9), torch.zeros(9).double(), torch.zeros(9, 2)[:, 0]][:tensors]
             optimizer = FusedAdam(params, lr=1.0, betas=(0.5, 0.5))
             for param in params:
                 param.grad = torch.ones_like(param)
-            for _ in range(trial % 3):
+            for _ in range(steps):
                 optimizer.step()
-            lines = []
-            sys.settrace(count := lambda *_: lines.append(1) or count)
-            optimizer.step() if trial % 3 else FusedAdam([p.clone() for p in params]).step()
-            sys.settrace(interrupt_at(random.randrange(1, len(lines) if trial % 3 else 2500)))
+            return params, optimizer
+
+        random.seed(0)
+        after(2, 3)  # compiles
+        interrupted = 0
+        for trial in range(600):
+            lines, (_, twin) = [], after(trial % 3, 2 + trial % 2)
+            sys.settrace(count := lambda _, event, __: lines.append(event) or count)
+            twin.step()
+            sys.settrace(None)
+            params, optimizer = after(trial % 3, 2 + trial % 2)
+            sys.settrace(interrupt_at(random.randrange(1, lines.count("line"))))
             try:
                 optimizer.step()
             except KeyboardInterrupt:
@@ -150,7 +155,7 @@ def test_ctrl_c_never_parts_a_parameter_from_its_state():
                 steps = float(state["step"])
                 assert (param + steps).abs().max() < 1e-5, trial
                 assert (state["exp_avg"] == 1 - 0.5**steps).all(), trial
-        print(interrupted > 300)
+        print(interrupted > 550)
     """
     assert run_python(code) == "True\n"
 

@@ -51,8 +51,9 @@ def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str
     from matplotlib.figure import Figure
 
     rows, columns = -(-len(suites) // 3), min(len(suites), 3)
-    figure = Figure(figsize=(4.6 * columns, 4.2 * rows), layout="constrained")
+    figure = Figure(figsize=(4.6 * columns, 4 * rows + 0.8), layout="constrained")
     names = list(dict.fromkeys(r.contender for r in results if r.suite in suites and r.seconds))
+    legend: dict[Any, Any] = {}
     for place, suite in enumerate(suites, 1):
         axes, label = (
             figure.add_subplot(rows, columns, place),
@@ -76,6 +77,7 @@ def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str
                 axes.loglog(*zip(*points, strict=True), label=name, **style)
         axes.set(title=suite, xlabel=label, ylabel="milliseconds (lower is better)")
         axes.grid(alpha=0.2)
-        axes.legend(fontsize=7)
+        legend |= {line.get_label(): line for line in axes.lines}
+    figure.legend(legend.values(), map(str, legend), loc="outside lower center", ncols=2 * columns)
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=110)

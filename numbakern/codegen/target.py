@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ def _host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot read them on every system
         features = ""
+    if __cpu_features__.get("ASIMDDP"):  # which LLVM leaves out of its list for Arm
+        features = f"+dotprod,{features}".rstrip(",")
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from ..codegen import TARGET, Kernel, cache
+from ..codegen import TARGET, Native, cache
 from ..moe.activations import ACTIVATIONS, activate_back_kernel, activate_kernel
 from ..moe.kernels import combine, experts_kernel
 from ..moe.routing_kernels import logits_kernel, route_kernel
@@ -20,6 +20,7 @@ from ..quantized.matmul import matmul_kernel
 from ..quantized.packing import BYTES, FLOATS, WORDS, pack_kernel
 from ..quantized.projection import project_back_kernel, project_kernel
 from ..quantized.transposed import transposed_matmul
+from ..runtime.fingerprints import native_fingerprint
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
 from .progress import progress
 
@@ -33,7 +34,7 @@ _PRECISIONS = [
 ]
 
 
-def optimizer_kernels() -> list[Kernel]:
+def optimizer_kernels() -> list[Native]:
     """Each rule with each precision option, and the rarer numbers of moments in float32."""
     usual = product(((ADAM, 2), (SGD, 1), (ADAGRAD, 1)), _PRECISIONS)
     rare = product(((ADAM, 3), (SGD, 0)), _PRECISIONS[:2])
@@ -44,7 +45,7 @@ def optimizer_kernels() -> list[Kernel]:
     return [step_kernel, *updates, *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES)]
 
 
-def layer_kernels() -> list[Kernel]:
+def layer_kernels() -> list[Native]:
     """Every one that there is."""
     return [
         *(
@@ -84,9 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    kernels = [
-        kernel for name, job in _JOBS.items() if arguments.only in (None, name) for kernel in job()
-    ]
+    chosen = [_JOBS[arguments.only]] if arguments.only else _JOBS.values()
+    kernels = [native_fingerprint, *(kernel for job in chosen for kernel in job())]
     for kernel in progress(kernels, "compiling"):
         if kernel.object_code() != cache.read(kernel.symbol):
             raise OSError(

@@ -20,9 +20,11 @@ from .formats import (
     Format,
 )
 from .kernel import Kernel, kernel, launch, specialised
+from .linking import builtin, c_function
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
 from .memory import broadcast, load, prefetch, store
-from .pointers import across, down, exists, grid, pointer, stack, untagged
+from .native import Native
+from .pointers import across, address_of, down, exists, grid, pointer, stack, untagged
 from .records import Bytes, Doubles, Floats, Integers, Singles
 from .target import CACHE_LINE, LANES, TARGET
 from .vectors import (
@@ -64,10 +66,14 @@ __all__ = [
     "Format",
     "Integers",
     "Kernel",
+    "Native",
     "Singles",
     "absolute",
     "across",
+    "address_of",
     "broadcast",
+    "builtin",
+    "c_function",
     "convert",
     "dot",
     "down",

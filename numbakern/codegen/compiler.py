@@ -18,20 +18,14 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from .datatypes import ADDRESS, I64, Definition
-from .records import record_type
+from .records import field_type
 from .target import TARGET
 
-Task = Callable[[Any, int], None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A kernel's entry is `void (int64, int64, Job *)`, the callback type of torch's thread pool.
 # A Job is the index of the next task, the number of tasks, and then the kernel's record.
 ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, ADDRESS])
-
-
-def job_record(task: Task) -> type:
-    """The record class that a task's first argument is annotated with."""
-    return cast(type, task.__annotations__[task.__code__.co_varnames[0]])
 
 
 class _UnoptimisedLibrary(codegen.AOTCodeLibrary):
@@ -96,10 +90,16 @@ def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any, attribute
     )[1]
 
 
-def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
+def _plain_entry(context: Any, module: ir.Module, body: Any) -> None:
+    """A C function of as many integers as the Python one."""
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * len(body.argtypes)), module.name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(_call(context, builder, body, function.args))
+
+
+def _task_entry(context: Any, module: ir.Module, body: Any) -> None:
     """The loop that each thread runs: claim the next task and do it, until there are none."""
-    module = context.create_module(symbol)
-    function = ir.Function(module, ENTRY, symbol)
+    function = ir.Function(module, ENTRY, module.name)
     start, claim, work, done = (function.append_basic_block() for _ in range(4))
     builder = ir.IRBuilder(start)
     header = builder.bitcast(function.args[2], I64.as_pointer())
@@ -115,14 +115,17 @@ def _entry_module(context: Any, body: Any, symbol: str) -> ir.Module:
     builder.branch(claim)
     builder.position_at_end(done)
     builder.ret_void()
-    return module
 
 
 @global_compiler_lock
-def _lower(task: Task, symbol: str) -> str:
-    body = _lower_function(task, True, (record_type(job_record(task)), types.int64))
+def _lower(function: Callable[..., Any], symbol: str) -> str:
+    """`function` is a task, or takes and returns integers."""
+    arguments = tuple(field_type(p.annotation) for p in inspect.signature(function).parameters.values())
+    body, context = _lower_function(function, True, arguments), cpu_target.target_context
+    module = context.create_module(symbol)
+    (_plain_entry if arguments[0] == types.int64 else _task_entry)(context, module, body.fndesc)
     whole = _UnoptimisedLibrary(_codegen(), symbol)
-    whole.add_ir_module(_entry_module(cpu_target.target_context, body.fndesc, symbol))
+    whole.add_ir_module(module)
     whole.add_linking_library(body.library)
     whole.finalize()
     return str(whole.get_llvm_str())
@@ -144,15 +147,14 @@ def new_machine() -> llvm.TargetMachine:
 _machine = cache(new_machine)
 
 
-def _optimise(task: Task, symbol: str) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(_lower(task, symbol))
+def _optimise(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(_lower(function, symbol))
     module.triple, module.data_layout = TARGET.triple, str(_machine().target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name != symbol and not value.is_declaration:
             value.linkage = "internal"
-    options = llvm.create_pipeline_tuning_options(
-        speed_level=3
-    )  # 3 hoists tests of flags from loops
+    # Level 3 is the first that hoists tests of flags out of loops.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
     # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(_machine(), options)
@@ -160,9 +162,9 @@ def _optimise(task: Task, symbol: str) -> llvm.ModuleRef:
     return module
 
 
-def object_code(task: Task, symbol: str) -> bytes:
-    return bytes(_machine().emit_object(_optimise(task, symbol)))
+def object_code(function: Callable[..., Any], symbol: str) -> bytes:
+    return bytes(_machine().emit_object(_optimise(function, symbol)))
 
 
-def assembly(task: Task, symbol: str) -> str:
-    return str(_machine().emit_assembly(_optimise(task, symbol)))
+def assembly(function: Callable[..., Any], symbol: str) -> str:
+    return str(_machine().emit_assembly(_optimise(function, symbol)))

@@ -5,86 +5,35 @@ a launch hands the numbers out, one at a time, to the threads of a pool or to th
 """
 
 import ctypes
-import os
 import struct
-import threading
 from collections.abc import Callable
 from functools import cache, cached_property, wraps
-from pathlib import Path
 from typing import Any, ParamSpec
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from . import cache as disk
 from . import compiler
 from .datatypes import ADDRESS, I32, I64, Definition
+from .native import Native
 from .records import as_declared, flatten, layout
-from .target import HOST, TARGET, runs_here
 from .vectors import operation
 
+Task = Callable[[Any, int], None]
 Variant = ParamSpec("Variant")
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 _Pool = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
 _POOL = ir.FunctionType(I32, [I64, I64, I64, compiler.ENTRY.as_pointer(), ADDRESS])
 
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # or a child could inherit a compiler that is half way through
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
-
-@cache
-def _engine() -> llvm.ExecutionEngine:
-    if not runs_here(TARGET):
-        raise RuntimeError(
-            f"kernels are set to use {TARGET}, but this CPU has {HOST}; "
-            "unset NUMBAKERN_CPU and NUMBA_CPU_FEATURES"
-        )
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine())
-
-
-class Kernel:
-    """One variant of a task. Its code comes from the disk cache if it is there."""
-
-    def __init__(self, task: compiler.Task, description: str = "") -> None:
-        self.task, self._description = task, description
-
-    @cached_property
-    def symbol(self) -> str:
-        origin = f"{self.task.__module__}.{self.task.__qualname__}{self._description}"
-        if not self.task.__module__.startswith("numbakern."):  # the cache knows only our sources
-            origin += Path(self.task.__code__.co_filename).read_text(encoding="utf-8")
-        return f"{self.task.__name__}_{disk.key(origin)}"
-
-    def object_code(self) -> bytes:
-        with _lock:
-            code = disk.read(self.symbol)
-            if code is None:
-                code = compiler.object_code(self.task, self.symbol)
-                disk.write(self.symbol, code)
-            return code
-
-    def assembly(self) -> str:
-        with _lock:
-            return compiler.assembly(self.task, self.symbol)
-
-    @cached_property
-    def address(self) -> int:
-        with _lock:
-            engine = _engine()
-            if not engine.get_function_address(self.symbol):
-                engine.add_object_file(llvm.ObjectFileRef.from_data(self.object_code()))
-                engine.finalize_object()
-            return int(engine.get_function_address(self.symbol))
+class Kernel(Native):
+    """One variant of a task."""
 
     @cached_property
     def _layout(self) -> struct.Struct:
-        return layout(compiler.job_record(self.task), header="qq")
+        return layout(self.function.__annotations__["job"], header="qq")
 
     @cached_property
     def _entry(self) -> Callable[..., None]:
@@ -114,12 +63,12 @@ class Kernel:
         self.bind(job, 0, tasks, pool)()
 
 
-def kernel(task: compiler.Task) -> Kernel:
+def kernel(task: Task) -> Kernel:
     """Declare a kernel that has one variant."""
     return Kernel(task)
 
 
-def specialised(build: Callable[Variant, compiler.Task]) -> Callable[Variant, Kernel]:
+def specialised(build: Callable[Variant, Task]) -> Callable[Variant, Kernel]:
     """Declare a family of kernels: `build` closes a task over options that have a stable repr."""
 
     @cache

@@ -54,6 +54,11 @@ def pointer(_: Any, address: Any, to: Any) -> Definition:
 
 
 @operation
+def address_of(_: Any, plain: Any) -> Definition:
+    return each(types.int64, (plain,), lambda builder, x: builder.ptrtoint(x, I64))
+
+
+@operation
 def untagged(_: Any, tagged: Any, format: Any) -> Definition:
     """A TAGGED pointer whose format the kernel knows after all."""
     return each(Pointer(_pointee(format)), (tagged, format), lambda b, x, _: split_tag(b, x)[0])

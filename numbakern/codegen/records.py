@@ -20,7 +20,7 @@ Doubles = Annotated[Any, FLOAT64]
 Floats = Annotated[Any, TAGGED]  # float32, bfloat16, float16 or int8, as its tag says
 
 
-def _field_type(annotation: Any) -> types.Type:
+def field_type(annotation: Any) -> types.Type:
     if get_origin(annotation) is Annotated:
         to = annotation.__metadata__[0]
         return Pointer(to if isinstance(to, types.Type) else record_type(to))
@@ -29,7 +29,7 @@ def _field_type(annotation: Any) -> types.Type:
 
 @cache
 def record_type(record: type) -> types.BaseTuple:
-    fields = [_field_type(annotation) for annotation in record.__annotations__.values()]
+    fields = [field_type(annotation) for annotation in record.__annotations__.values()]
     return types.BaseTuple.from_types(fields, record)
 
 

@@ -46,7 +46,8 @@ def backward(
         by_token = Grouping(starts, token * packing.row_bytes(dim))
         gate_and_up = grad_y.new_empty(len(first_projections), slots, inner)
         for matrices, out in zip(first_projections, gate_and_up, strict=True):
-            projector(len(x), (inner, dim), matrices, packing, by_token)(tagged(x), tagged(out))
+            project = projector(0, len(x), (inner, dim), matrices, packing, by_token)
+            project(tagged(x), tagged(out))
         grad_hidden = padded_zeros(slots, inner)
         project_back(grad_y, w2, Grouping(starts, token * (4 * dim)), grad_hidden)
 

@@ -85,6 +85,7 @@ class ExpertsJob(NamedTuple):
     indices: Integers  # [T, A]
     weights: Floats  # [T, A]
     out: Floats
+    first: int  # token of those four, to start at
     w1: Matrices
     w2: Matrices
     w3: Matrices  # null codes if the experts have no gate
@@ -123,14 +124,14 @@ def _sort_by_expert(indices: Any, sizes: Any, work: Any) -> int:
 def experts_kernel(job: ExpertsJob, _: int) -> None:
     sizes, work, using = job.sizes, job.work, job.using
     tokens, chosen, experts, dim, inner, x_stride, hidden_stride = sizes
-    work.bad_choice[0] = _sort_by_expert(job.indices, sizes, work)
+    work.bad_choice[0] = _sort_by_expert(job.indices + job.first * chosen, sizes, work)
     if work.bad_choice[0] >= 0:
         return
     products, starts, hidden_count = work.products, work.starts, tokens * chosen * inner
     gate = work.floats
     up = gate + hidden_count if exists(job.w3.codes) else pointer(0, FLOAT32)
 
-    pack(using, job.x, tokens, dim, work.packed_x, x_stride)
+    pack(using, job.x + job.first * dim, tokens, dim, work.packed_x, x_stride)
     count = 0
     for weights, out in ((job.w1, gate), (job.w3, up)):
         if exists(out):
@@ -148,5 +149,6 @@ def experts_kernel(job: ExpertsJob, _: int) -> None:
     multiply(using, products, count, dim, inner, work.packed_hidden, dim)
 
     parts = (dim + COMBINE_CHANNELS - 1) // COMBINE_CHANNELS
-    weighing = CombineJob(work.floats, work.slots, job.weights, job.out, chosen, dim, parts)
+    shares, y = job.weights + job.first * chosen, job.out + job.first * dim
+    weighing = CombineJob(work.floats, work.slots, shares, y, chosen, dim, parts)
     launch(job.combine, weighing, tokens * parts, pool_for(using, tokens * chosen * dim))

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from ..quantized.linear import Int8Linear, check_size
 from ..quantized.weights import Int8Module, is_int8, quantize
 from ..runtime import operators
-from ..runtime.prepared import Prepared
 from ..runtime.tensors import is_plain
 from .activations import check_activation
 from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
-from .forward import forward
+from .forward import route_and_forward
 from .functional import apply_experts
-from .routing import plain_gate, prepared_route, route
+from .routing import plain_gate, route
 
 _expert_buffers = itemgetter(*Experts._fields)  # much quicker than look-ups through nn.Module
 
@@ -81,19 +80,6 @@ class ConditionalFeedForward(Int8Experts):
             expert_indices[..., None],
         )
         return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
-
-
-@Prepared
-def _whole_layer(
-    inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool, *options: Any
-) -> Any:
-    """Routing and experts behind one check, since a second would show in a small layer's time."""
-    (x,), (activation, limit, activation_dtype) = inputs, options
-    route = prepared_route.prepare(inputs, tensors[:2], chosen, renormalize)
-    experts = forward.prepare(
-        (x, *route(x)), tensors[2:], activation, limit, is_int8(activation_dtype), x.dtype
-    )
-    return lambda x: experts(x, *route(x))
 
 
 class MoEFeedForward(nn.Module):
@@ -228,8 +214,8 @@ class MoEFeedForward(nn.Module):
         gate, experts = plain_gate(modules["gate"]), modules["cond_ffn"]
         if gate and not experts.shard and not operators.is_watched(x, gate[0]):
             tensors = (*gate, *_expert_buffers(experts._buffers))
-            options = (experts.activation, experts.limit, experts.activation_dtype)
-            return _whole_layer(
+            options = (experts.activation, experts.limit, is_int8(experts.activation_dtype))
+            return route_and_forward(
                 (x,), tensors, self.num_activated_experts, self.renormalize, *options
             )
         return experts.weighted_sum(x, *self.route(x))

@@ -18,7 +18,7 @@ from .routing_kernels import TOKENS, RouteJob, logits_kernel, route_kernel
 Routes = tuple[Tensor, Tensor]
 
 
-def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bool) -> Routes:
+def _check_shapes(x: Tensor, gate: Tensor, chosen: int) -> None:
     if gate.dim() != 2 or not 1 <= chosen <= gate.shape[0] <= MAX_EXPERTS or gate.shape[1] == 0:
         raise ValueError(
             f"gate.weight has shape {list(gate.shape)}, but must be [experts, dim], with from "
@@ -26,17 +26,20 @@ def _empty_routes(x: Tensor, gate: Tensor, _: Tensor | None, chosen: int, __: bo
         )
     if x.dim() == 0 or x.shape[-1] != gate.shape[1]:
         raise ValueError(f"x has shape {list(x.shape)}, but its last size must be {gate.shape[1]}")
+
+
+def empty_routes(x: Tensor, gate: Tensor, chosen: int) -> Routes:
+    _check_shapes(x, gate, chosen)
     shape = (*x.shape[:-1], chosen)
     return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
 
 
-@Prepared
-def prepared_route(
-    inputs: tuple[Tensor], tensors: Any, chosen: int, renormalize: bool
-) -> Callable[[Tensor], Routes]:
-    (x,), (gate, scales) = inputs, tensors
+def plan_routing(
+    x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool
+) -> Callable[[int, int, int], None]:
+    """Check a call. Returns a function of the addresses of a contiguous x, indices and weights."""
     check("x", x, FLOAT_DTYPES)
-    shape = _empty_routes(x, gate, scales, chosen, renormalize)[0].shape
+    _check_shapes(x, gate, chosen)
     if scales is None:
         check("gate.weight", gate, FLOAT_DTYPES)
     else:
@@ -46,20 +49,23 @@ def prepared_route(
             "gate.weight is read in place; store gate.weight.resolve_neg().contiguous()"
         )
     experts, dim = gate.shape
-    tokens, is_ready = x.numel() // dim, contiguous(x) is x
+    tokens = x.numel() // dim
     tasks, shared = -(-tokens // TOKENS), pool(tokens * experts * dim * gate.itemsize)
     outer_pool, inner_pool = (shared, 0) if tasks >= threads() else (0, shared)
     logits = logits_kernel(FORMATS[x.dtype], FORMATS[gate.dtype]).address
     sizes = (tokens, experts, dim, chosen, renormalize)
     job = RouteJob(0, 0, 0, gate.data_ptr(), tagged(scales), *sizes, logits, inner_pool)
-    launch = route_kernel.bind(job, 3, tasks, outer_pool)
+    return route_kernel.bind(job, 3, tasks, outer_pool)
+
+
+@Prepared
+def _prepared(inputs: Any, tensors: Any, chosen: int, renormalize: bool) -> Callable[..., Routes]:
+    (x,), (gate, scales) = inputs, tensors
+    launch, shape = plan_routing(x, gate, scales, chosen, renormalize), (*x.shape[:-1], chosen)
 
     def run(x: Tensor) -> Routes:
-        x = x if is_ready else contiguous(x)
-        indices, weights = (
-            x.new_empty(shape, dtype=torch.int64),
-            x.new_empty(shape, dtype=torch.float32),
-        )
+        x, indices = contiguous(x), x.new_empty(*shape, dtype=torch.int64)
+        weights = torch.empty_like(indices, dtype=torch.float32)
         launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
         return indices, weights
 
@@ -67,14 +73,14 @@ def prepared_route(
 
 
 def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool) -> Any:
-    return prepared_route((x,), (gate, scales), chosen, renormalize)
+    return _prepared((x,), (gate, scales), chosen, renormalize)
 
 
 _ROUTE = operators.define(
     "route(Tensor x, Tensor gate, Tensor? scales, int chosen, bool renormalize)"
     " -> (Tensor, Tensor)",
     _route,
-    _empty_routes,
+    lambda x, gate, _, chosen, __: empty_routes(x, gate, chosen),
 )
 # `route` below detaches the inputs, and gives the weights their gradient in plain torch.
 operators.refuse_gradient(_ROUTE, "the route operator has no gradient; call MoEFeedForward.route")
@@ -88,13 +94,13 @@ def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
 
 def plain_gate(gate: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """The weight and scales of a gate that the kernel can stand in for."""
-    if gate._forward_hooks or gate._forward_pre_hooks or gate._parameters.get("bias") is not None:
+    parameters: Any = gate._parameters  # quicker than attributes
+    if gate._forward_hooks or gate._forward_pre_hooks or parameters.get("bias") is not None:
         return None
     if type(gate) is Int8Linear:
         return gate.weight, gate.scales
-    if type(gate) is nn.Linear and (weight := gate.weight).is_contiguous():
-        return weight, None
-    return None
+    weight = parameters.get("weight") if type(gate) is nn.Linear else None
+    return (weight, None) if weight is not None and weight.is_contiguous() else None
 
 
 def route(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Routes:

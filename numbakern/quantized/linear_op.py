@@ -41,20 +41,17 @@ def _prepared(inputs: tuple[Tensor], tensors: Any, int8: bool) -> Callable[[Tens
     (x,), (weight, scales, bias) = inputs, tensors
     weights = _checked(x, weight, scales, bias, 1)
     (rows, channels), packing = weight.shape, choose_packing(x.itemsize, int8)
-    shape, row_bytes, is_ready = (
-        (*x.shape[:-1], rows),
-        packing.row_bytes(channels),
-        contiguous(x) is x,
-    )
+    shape, row_bytes = (*x.shape[:-1], rows), packing.row_bytes(channels)
+    is_ready = contiguous(x) is x
     parts = [
-        (first, projector(size, (rows, channels), weights, packing, _one_group(size, row_bytes)))
+        projector(first, size, (rows, channels), weights, packing, _one_group(size, row_bytes))
         for first, size in chunks(x.numel() // channels, row_bytes)
     ]
 
     def run(x: Tensor) -> Tensor:
-        x, out = x if is_ready else contiguous(x), x.new_empty(shape)
-        for first, project in parts:
-            project(tagged(x, first * channels), tagged(out, first * rows))
+        x, out = x if is_ready else contiguous(x), x.new_empty(*shape)
+        for project in parts:
+            project(tagged(x), tagged(out))
         return out
 
     return run

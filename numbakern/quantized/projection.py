@@ -65,6 +65,7 @@ class ProjectJob(NamedTuple):
     out: Floats
     products: Annotated[Any, Product]
     packed: Bytes
+    first: int  # the row of x and of out to start at
     tokens: int
     channels: int
     rows: int
@@ -79,10 +80,9 @@ class ProjectJob(NamedTuple):
 @kernel
 def project_kernel(job: ProjectJob, _: int) -> None:
     using, products, packed = job.using, job.products, job.packed
-    pack(using, job.x, job.tokens, job.channels, packed, job.packed_stride)
-    count = list_products(
-        products, job.weights, job.starts, job.experts, job.inputs, job.out, job.rows
-    )
+    x, out = job.x + job.first * job.channels, job.out + job.first * job.rows
+    pack(using, x, job.tokens, job.channels, packed, job.packed_stride)
+    count = list_products(products, job.weights, job.starts, job.experts, job.inputs, out, job.rows)
     multiply(using, products, count, job.rows, job.channels, packed, job.rows)
 
 
@@ -99,16 +99,16 @@ def one_group(tokens: int, row_bytes: int) -> Grouping:
 
 
 def projector(
-    tokens: int, shape: tuple[int, int], weights: Matrices, packing: Packing, groups: Grouping
+    first: int, tokens: int, shape: tuple[int, int], weights: Matrices, packing: Packing, groups: Grouping
 ) -> Callable[[int, int], None]:
-    """A function of tagged x [tokens, K] and out, for weights whose last sizes are `shape`, [N, K]:
+    """A function of tagged x [T, K] and out, for weights whose last sizes are `shape`, [N, K]:
 
-    out[i] = weights[the expert of i] @ x[the input of i]
+    out[first + i] = weights[the expert of i] @ x[first + the input of i]
     """
     (rows, channels), experts = shape, groups.starts.numel() - 1
     row_bytes, tables = packing.row_bytes(channels), [table.data_ptr() for table in groups]
     table_bytes = scratch.aligned(most_products(groups.inputs.numel(), experts) * PRODUCT_BYTES)
-    fixed = (tokens, channels, rows, weights, experts, *tables, row_bytes, multiplier(packing))
+    fixed = (first, tokens, channels, rows, weights, experts, *tables, row_bytes, multiplier(packing))
     run = project_kernel.bind(ProjectJob._make((0, 0, 0, 0, *fixed)), open_fields=4)
 
     def project(x: int, out: int, _alive: Grouping = groups) -> None:

@@ -10,6 +10,9 @@ from torch.autograd import forward_ad, profiler
 from .tensors import PLAIN_TYPES
 
 _library = torch.library.Library("numbakern", "DEF")
+_Keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
+# A thread always has these two. Every tracer, mode and transform adds a key of its own.
+_WATCHING_KEYS = ~(_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -25,7 +28,17 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"numbakern::{name}", checked_fake, lib=_library)
-    return getattr(torch.ops.numbakern, name).default
+    operator = getattr(torch.ops.numbakern, name).default
+    dispatch = operator._op
+
+    # Compiled graphs call the operator, and the dispatcher would treble a small layer's overhead.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != arity or is_watched(*args):
+            return dispatch(*args, **kwargs)
+        return run(*args)
+
+    arity, operator._op = len(operator._schema.arguments), call
+    return operator
 
 
 def define_gradient(
@@ -41,7 +54,7 @@ def refuse_gradient(operator: Any, message: str) -> None:
     define_gradient(operator, backward)
 
 
-def is_watched(x: Tensor, *others: Tensor | None) -> bool:
+def is_watched(x: Tensor, *others: Any) -> bool:
     """Whether anything must see this call as an operator. If not, the dispatcher is skipped."""
     if torch.compiler.is_compiling():
         return True
@@ -55,9 +68,7 @@ def is_watched(x: Tensor, *others: Tensor | None) -> bool:
         type(x) not in PLAIN_TYPES
         or x.is_meta
         or profiler._is_profiler_enabled
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHING_KEYS
     )
 
 

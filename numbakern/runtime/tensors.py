@@ -18,7 +18,7 @@ FORMATS = {
     torch.int8: INT8,
 }
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_TAGS = {dtype: (TAGS.index(f), f.size) for dtype, f in FORMATS.items() if f in TAGS}
+_TAGS = {dtype: TAGS.index(f) for dtype, f in FORMATS.items() if f in TAGS}
 
 # A subclass may mean anything by its memory, or have none: its data_ptr() is then 0, silently.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -85,9 +85,10 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def tagged(tensor: Tensor | None, skip: int = 0) -> int:
-    """What a record's `Floats` field holds: the format, and the address `skip` elements in."""
-    if tensor is None:
-        return 0
-    tag, size = _TAGS[tensor.dtype]
-    return tensor.data_ptr() + skip * size << TAG_BITS | tag
+def tagged_address(address: int, dtype: torch.dtype) -> int:
+    """What a record's `Floats` field holds: an address, and the format of what lies there."""
+    return address << TAG_BITS | _TAGS[dtype]
+
+
+def tagged(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr() << TAG_BITS | _TAGS[tensor.dtype]

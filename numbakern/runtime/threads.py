@@ -7,27 +7,16 @@ change global settings and do not survive a fork, are never started.
 
 import ctypes
 import os
-from pathlib import Path
 
 import torch
+
+from .library import TORCH
 
 # Waking the pool takes a few microseconds: about as long as one core needs for this many bytes.
 MIN_PARALLEL_BYTES = 1 << 16
 
 
-def _find_pool() -> int:
-    libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
-    # Some distributions keep torch's libraries elsewhere; then its extension leads to them.
-    for path in (*libraries, torch._C.__file__):
-        try:
-            function = ctypes.CDLL(str(path)).torch_parallel_for
-        except (OSError, AttributeError):
-            continue
-        return ctypes.cast(function, ctypes.c_void_p).value or 0
-    raise ImportError(f"numbakern needs torch 2.10 or later, but found {torch.__version__}")
-
-
-_POOL = _find_pool()
+_POOL = ctypes.cast(TORCH.torch_parallel_for, ctypes.c_void_p).value or 0
 _forked = False
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from numbakern import Int8Linear
@@ -62,6 +63,22 @@ def test_export_save_and_load(model, tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     x = torch.randn(11, 24)
     assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: make_fx(model)(x),
+        lambda model, x: make_fx(model, pre_dispatch=True)(x),
+        lambda model, x: make_fx(torch.func.functionalize(model))(x),
+        torch.jit.trace,
+    ],
+)
+def test_tracers_record_the_operators(model, trace):
+    x, other = torch.randn(2, 5, 24)
+    with torch.no_grad():
+        expected = model(other)
+        assert torch.equal(trace(model.requires_grad_(False), x)(other), expected)
 
 
 def test_autocast_and_inference_mode(model):

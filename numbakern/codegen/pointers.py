@@ -134,12 +134,15 @@ def grid(_: Any, row: Any, stride: Any, rows: Any) -> Definition:
     return result(row, stride, rows), codegen
 
 
-@type_callable(operator.add)
-def _type_add(_: Any) -> Any:
+def _type_move(_: Any) -> Any:
     def typer(start: types.Type, count: types.Type) -> Pointer | None:
         return start if isinstance(start, Pointer) and isinstance(count, types.Integer) else None
 
     return typer
+
+
+type_callable(operator.add)(_type_move)
+type_callable(operator.sub)(_type_move)
 
 
 @lower_builtin(operator.add, Pointer, types.Integer)
@@ -147,6 +150,11 @@ def _add(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     start = signature.return_type
     _, codegen = each(start, signature.args, lambda b, at, n: advance(b, at, start.to, n))
     return codegen(context, builder, signature, args)
+
+
+@lower_builtin(operator.sub, Pointer, types.Integer)
+def _subtract(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    return _add(context, builder, signature, (args[0], builder.neg(args[1])))
 
 
 @lower_cast(Pointer, Pointer)

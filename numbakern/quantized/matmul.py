@@ -84,7 +84,7 @@ def _tile(packing: Packing, height: int, width: int) -> Any:
 
         Meanwhile prefetch from `ahead` bytes along each row, `pace` bytes further with each vector.
         """
-        header, k, whole = pointer(x, INT8) + -HEADER, 0, count - count % step
+        header, k, whole = pointer(x, INT8) - HEADER, 0, count - count % step
         lanes = repeat(load(pointer(header + FIRST_SUMS, sum_format)), height, width)
         if whole < count:
             rest = widen(load(codes + whole, count - whole, step))
@@ -108,20 +108,36 @@ def _tile(packing: Packing, height: int, width: int) -> Any:
     return tile
 
 
+class _Task(NamedTuple):
+    """Some rows of one product. A tile's rows lie `gap` apart, so that each is one long stream."""
+
+    first_row: int
+    rows: int
+    height: int  # of a tile
+    gap: int
+    tile_sums: int
+    sums: Singles  # [gap, tokens, height]
+    scales: Singles
+    bias: Singles
+
+
 @inline
-def _finish(
-    product: Any, sums: Any, height: int, tile_sums: int, first_row: int, rows: int, out_stride: int
-) -> None:
-    """Put a task's sums into the order of the rows, scale them, and store them."""
-    gap = (rows + height - 1) // height
-    line, scales, bias = (
-        stack(FLOAT32, MAX_TASK_ROWS),
-        stack(FLOAT32, MAX_TASK_ROWS),
-        stack(FLOAT32, MAX_TASK_ROWS),
-    )
+def _start(product: Any, task: Any) -> None:
+    """Ask for everything that the task will first need at once, so that the waits overlap."""
+    top, rows = product.codes + task.first_row * product.row_stride, task.rows
+    prefetch(down(top, task.gap * product.row_stride, task.height - 1, ROWS), PREFETCH_BYTES)
     for i in range(0, rows, LANES):
-        store(scales + i, load(product.scales + (first_row + i), rows - i))
-        store(bias + i, load(product.bias + (first_row + i), rows - i))
+        store(task.scales + i, load(product.scales + (task.first_row + i), rows - i))
+        store(task.bias + i, load(product.bias + (task.first_row + i), rows - i))
+    for i in range(0, task.gap * task.tile_sums, LANES):
+        store(task.sums + i, fill(0.0, FLOAT32))
+
+
+@inline
+def _finish(product: Any, task: Any, out_stride: int) -> None:
+    """Put a task's sums into the order of the rows, scale them, and store them."""
+    first_row, rows, height, gap, tile_sums, sums, scales, bias = task
+    line = stack(FLOAT32, MAX_TASK_ROWS)
     for token in range(product.tokens):
         source = down(sums + token * height, 1, height - 1, ROWS)
         target = down(line, gap, height - 1, ROWS)
@@ -138,18 +154,19 @@ def matmul_kernel(packing: Packing) -> Any:
     pair, single = _tile(packing, ROWS, 2), _tile(packing, ROWS, 1)
     block_bytes, step = packing.block_bytes, packing.step
 
-    def matmul(job: MatmulJob, task: int) -> None:
-        product = job.products[task // job.tasks_per_product]
-        first_row = task % job.tasks_per_product * job.task_size
+    def matmul(job: MatmulJob, number: int) -> None:
+        product = job.products[number // job.tasks_per_product]
+        first_row = number % job.tasks_per_product * job.task_size
         rows = min(job.rows - first_row, job.task_size)
-        # A tile's rows lie `gap` apart, so that each is one long stream over the task's tiles.
         height = ROWS if product.tokens <= 2 else WIDE_ROWS
         gap = (rows + height - 1) // height
         passes = (product.tokens + WIDE - 1) // WIDE
         tile_sums = height * (1 if product.tokens == 1 else passes * WIDE)
-        sums = stack(FLOAT32, SUMS)  # [gap, tokens, height]
-        for i in range(0, gap * tile_sums, LANES):
-            store(sums + i, fill(0.0, FLOAT32))
+        sums = stack(FLOAT32, SUMS)
+        scales, bias = stack(FLOAT32, MAX_TASK_ROWS), stack(FLOAT32, MAX_TASK_ROWS)
+        task = _Task(first_row, rows, height, gap, tile_sums, sums, scales, bias)
+        _start(product, task)
+
         # One pass over a tile's weights prefetches just ahead of itself. Several passes fetch the
         # next tile's between them, so that memory and arithmetic overlap.
         distance = PREFETCH_BYTES if passes == 1 else product.row_stride
@@ -186,6 +203,6 @@ def matmul_kernel(packing: Packing) -> Any:
                         pair(at)
                     else:
                         single(at)
-        _finish(product, sums, height, tile_sums, first_row, rows, job.out_stride)
+        _finish(product, task, job.out_stride)
 
     return matmul

@@ -44,6 +44,7 @@ from .vectors import (
     total,
     totals,
     where,
+    without_denormals,
 )
 
 __all__ = [
@@ -108,4 +109,5 @@ __all__ = [
     "totals",
     "untagged",
     "where",
+    "without_denormals",
 ]

@@ -120,7 +120,9 @@ def _task_entry(context: Any, module: ir.Module, body: Any) -> None:
 @global_compiler_lock
 def _lower(function: Callable[..., Any], symbol: str) -> str:
     """`function` is a task, or takes and returns integers."""
-    arguments = tuple(field_type(p.annotation) for p in inspect.signature(function).parameters.values())
+    arguments = tuple(
+        field_type(p.annotation) for p in inspect.signature(function).parameters.values()
+    )
     body, context = _lower_function(function, True, arguments), cpu_target.target_context
     module = context.create_module(symbol)
     (_plain_entry if arguments[0] == types.int64 else _task_entry)(context, module, body.fndesc)

@@ -11,18 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import formats
-from .datatypes import (
-    I32,
-    Definition,
-    Vector,
-    call,
-    each,
-    like,
-    resize,
-    shuffle,
-    spread,
-    suffix,
-)
+from .datatypes import I32, Definition, Vector, call, each, like, resize, shuffle, spread, suffix
 from .target import LANES, TARGET
 
 operation = intrinsic(prefer_literal=True)
@@ -115,6 +104,20 @@ def sqrt(_: Any, values: Any) -> Definition:
 @operation
 def absolute(_: Any, values: Any) -> Definition:
     return _unary("fabs", values)
+
+
+@operation
+def without_denormals(_: Any, values: Any, wanted: Any) -> Definition:
+    """Floats with every denormal as zero, if `wanted`. Testing bits is one instruction."""
+    bits = ir.VectorType(ir.IntType(values.element.bitwidth), values.lanes)
+    exponent = 0xFF << 23 if values.element == types.float32 else 0x7FF << 52
+
+    def emit(builder: ir.IRBuilder, x: Any, wanted: Any) -> Any:
+        mask = builder.select(wanted, bits.element(exponent), bits.element(-1))
+        kept = builder.and_(builder.bitcast(x, bits), spread(builder, mask, bits))
+        return builder.select(builder.icmp_signed("!=", kept, bits(None)), x, x.type(None))
+
+    return each(values, (values, wanted), emit)
 
 
 def _extreme(symbol: str, a: Any, b: Any) -> Definition:

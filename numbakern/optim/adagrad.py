@@ -18,7 +18,7 @@ class Hyperparameters(NamedTuple):
     lr_decay: float
     eps: float
     weight_decay: float
-    negligible: float = 0.0  # the sum never decays
+    flush: float = False  # the sum never decays
 
 
 def _read(group: Group) -> Hyperparameters:
@@ -28,8 +28,8 @@ def _read(group: Group) -> Hyperparameters:
 
 
 @inline
-def _step_size(h: Any, step: float, is_new: int) -> Any:
-    return h.lr / (1 + (step - 1) * h.lr_decay)
+def _step_size(h: Any, at: Any) -> Any:
+    return h.lr / (1 + (at.step - 1) * h.lr_decay)
 
 
 @inline

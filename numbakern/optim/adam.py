@@ -11,7 +11,7 @@ from ..codegen import inline, maximum, multiply_add, sqrt
 from .base import FusedOptimizer
 from .foreign import refuse_foreign_arguments
 from .options import Options
-from .rule import SMALLEST_NORMAL, Group, Rule
+from .rule import Group, Rule
 
 
 class Hyperparameters(NamedTuple):
@@ -21,19 +21,15 @@ class Hyperparameters(NamedTuple):
     eps: float
     weight_decay: float
     shrink: float  # decoupled decay
-    amsgrad: float
-    negligible: float
+    flush: float
 
 
 def _read(group: Group) -> Hyperparameters:
     lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
     beta1, beta2 = map(float, group["betas"])
     coupled, shrink = (0.0, 1 - lr * decay) if group.get("decoupled_weight_decay") else (decay, 1.0)
-    # A moment this small changes nothing, as long as eps is far above its root of 1e-19.
-    negligible = SMALLEST_NORMAL if eps >= 1e-12 else 0.0
-    return Hyperparameters(
-        lr, beta1, beta2, eps, coupled, shrink, bool(group.get("amsgrad")), negligible
-    )
+    # A denormal moment changes nothing, as long as eps is far above its root of 1e-19.
+    return Hyperparameters(lr, beta1, beta2, eps, coupled, shrink, flush=eps >= 1e-12)
 
 
 def _moments(group: Group) -> tuple[str, ...]:
@@ -41,21 +37,22 @@ def _moments(group: Group) -> tuple[str, ...]:
 
 
 @inline
-def _correct_bias(h: Any, step: float, is_new: int) -> Any:
-    return h.lr / (1 - h.beta1**step), 1 / scalar_sqrt(1 - h.beta2**step)
+def _prepare(h: Any, at: Any) -> Any:
+    step_size, v_correction = h.lr / (1 - h.beta1**at.step), 1 / scalar_sqrt(1 - h.beta2**at.step)
+    return step_size, v_correction, at.moments == 3
 
 
 @inline
-def _adam(p: Any, g: Any, m: Any, v: Any, v_max: Any, h: Any, corrections: Any) -> Any:
-    step_size, v_correction = corrections
+def _adam(p: Any, g: Any, m: Any, v: Any, v_max: Any, h: Any, constants: Any) -> Any:
+    step_size, v_correction, amsgrad = constants
     m = multiply_add(h.beta1, m, (1 - h.beta1) * g)
     v = multiply_add(h.beta2, v, (1 - h.beta2) * g * g)
-    v_max = maximum(v_max, v) if h.amsgrad else v
+    v_max = maximum(v_max, v) if amsgrad else v
     direction = m / multiply_add(sqrt(v_max), v_correction, h.eps)
     return multiply_add(-step_size, direction, p * h.shrink), m, v, v_max
 
 
-ADAM = Rule("Adam", Hyperparameters, _read, _moments, _correct_bias, _adam, takes_sparse=False)
+ADAM = Rule("Adam", Hyperparameters, _read, _moments, _prepare, _adam, takes_sparse=False)
 
 
 class FusedAdam(FusedOptimizer, torch.optim.Adam):

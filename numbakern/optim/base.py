@@ -93,13 +93,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return plan
 
     def _carry_out(self, plan: Plan, clip: float) -> None:
-        def arguments(number: int) -> tuple[Any, float]:
-            group = self.param_groups[number]
-            return array("d", self._rule.read(group)), -clip if group["maximize"] else clip
+        def numbers(group: Group) -> Any:
+            return array("d", (-clip if group["maximize"] else clip, *self._rule.read(group)))
 
         # Whatever can fail comes first: reading hyperparameters, compiling, and torch's update.
-        batched = [arguments(launch.group_number) for launch in plan.launches]
-        alone = [arguments(work.member.group_number) for work in plan.alone]
+        by_group = {number: numbers(self.param_groups[number]) for number in plan.kernel_groups}
         for work in plan.alone:
             _ = update_kernel(work.variant).address
         if plan.for_torch:
@@ -108,10 +106,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         with uninterrupted() if plan.new_state or plan.alone else nullcontext():
             for param, new_state in plan.new_state:
                 self.state[param].update(new_state)
-            for launch, values in zip(plan.launches, batched, strict=True):
-                launch.batch.update(*values)
-            for work, values in zip(plan.alone, alone, strict=True):
-                work.update_alone(*values)
+            for launch in plan.launches:
+                launch.batch.update(by_group[launch.group_number])
+            for work in plan.alone:
+                work.update_alone(by_group[work.member.group_number])
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -37,16 +36,23 @@ class Batch:
         self.length = int(lengths.sum())
         self._address = self.table.ctypes.data
         self._update = update_kernel(variant).address  # compiles, before anything is changed
+        self._bind()
 
     def _line(self, task_elements: int) -> tuple[Line, int, int]:
         line = Line(self._address, len(self.table), task_elements)
         return line, -(-self.length // task_elements), pool(self.length * _BYTES_PER_ELEMENT)
 
-    def update(self, hyperparameters: "array[Any]", grad_scale: float) -> None:
+    def _bind(self) -> None:
         share = self.length // (TASKS_PER_THREAD * threads()) // ALIGNMENT * ALIGNMENT
         line, tasks, on = self._line(min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS))
-        job = UpdateJob(line, hyperparameters.buffer_info()[0], grad_scale)
-        step_kernel(StepJob(job, self._update, tasks, on))
+        self._step = step_kernel.bind(StepJob(UpdateJob(0, line), self._update, tasks, on), 1)
+        self._threads = threads()
+
+    def update(self, numbers: "array[float]") -> None:
+        """Take a step with `numbers`, which are those of an `UpdateJob`."""
+        if self._threads != threads():
+            self._bind()
+        self._step(numbers.buffer_info()[0])
 
     def sum_of_squared_grads(self) -> float:
         line, tasks, on = self._line(NORM_TASK_ELEMENTS)

@@ -13,7 +13,6 @@ from ..codegen import (
     Doubles,
     Format,
     Singles,
-    absolute,
     convert,
     exists,
     fill,
@@ -26,10 +25,10 @@ from ..codegen import (
     prefetch,
     specialised,
     total,
-    where,
+    without_denormals,
 )
 from .rounding import WIDTH, Keeper, noise_at, noise_key
-from .rule import MAX_MOMENTS, Rule
+from .rule import MAX_MOMENTS, Progress, Rule
 
 AHEAD = 512  # elements to prefetch by: far enough to cover the latency of memory
 
@@ -58,7 +57,7 @@ class Line(NamedTuple):
 
 
 @inline
-def _first_row(line: Any, position: int) -> int:
+def _row_at(line: Any, position: int) -> int:
     """The last row that starts at or before `position`."""
     low, high = 0, line.tensors
     while high - low > 1:
@@ -68,6 +67,20 @@ def _first_row(line: Any, position: int) -> int:
         else:
             high = middle
     return low
+
+
+@inline
+def _rows_of(line: Any, task: int) -> Any:
+    """The numbers of the rows that a task has a part of."""
+    begin = task * line.task_elements
+    return range(_row_at(line, begin), _row_at(line, begin + line.task_elements - 1) + 1)
+
+
+@inline
+def _part_of(row: Any, line: Any, task: int) -> Any:
+    """Where in a row a task starts and stops."""
+    begin = task * line.task_elements - row.start
+    return max(begin, 0), min(begin + line.task_elements, row.size)
 
 
 @dataclass(frozen=True)
@@ -84,22 +97,17 @@ class Variant:
 
 
 class UpdateJob(NamedTuple):
+    # The gradient's scale, which clips it and turns it round to maximise; then the rule's record.
+    numbers: Doubles
     line: Line
-    hyperparameters: int  # the address of the rule's record
-    grad_scale: float  # clips, and turns the gradient round to maximise
 
 
 @specialised
 def update_kernel(variant: Variant) -> Any:
     record, prepare, rule = variant.rule.hyperparameters, variant.rule.prepare, variant.rule.update
-    param_format, grad_format, master_format = (
-        variant.param,
-        variant.grad,
-        variant.param_keeper.extra,
-    )
-    first, second, third = (
-        variant.moment if i < variant.moments else ABSENT for i in range(MAX_MOMENTS)
-    )
+    param_format, grad_format, moments = variant.param, variant.grad, variant.moments
+    master_format = variant.param_keeper.extra
+    first, second, third = (variant.moment if i < moments else ABSENT for i in range(MAX_MOMENTS))
     maths = FLOAT64 if param_format == FLOAT64 else FLOAT32
     read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
     keep_moment = variant.moment_keeper.write
@@ -110,8 +118,8 @@ def update_kernel(variant: Variant) -> Any:
         return convert(load(values, count, WIDTH), maths)
 
     @inline
-    def write(values: Any, moment: Any, count: int, noise: Any, negligible: float) -> None:
-        keep_moment(values, values, where(absolute(moment) < negligible, 0.0, moment), count, noise)
+    def write(values: Any, moment: Any, count: int, noise: Any, h: Any) -> None:
+        keep_moment(values, values, without_denormals(moment, h.flush != 0), count, noise)
 
     @inline
     def update_vector(
@@ -134,26 +142,24 @@ def update_kernel(variant: Variant) -> Any:
         # keeps AMSGrad's maximum at or above the moment that it follows.
         noise = noise_at(key, row.noise_start + i)
         high, low = noise >> 16, noise & 0xFFFF
-        write_param(param, master, p, n, high)
-        write(at_m, m, n, low, h.negligible)
-        write(at_v, v, n, high ^ low, h.negligible)
-        write(at_w, w, n, high ^ low, h.negligible)
+        write(at_m, m, n, low, h)
+        write(at_v, v, n, high ^ low, h)
+        write(at_w, w, n, high ^ low, h)
+        write_param(param, master, p, n, high)  # last, as it waits longest for a root
 
     def update(job: UpdateJob, task: int) -> None:
-        h = pointer(job.hyperparameters, record)[0]
-        begin, end = task * job.line.task_elements, (task + 1) * job.line.task_elements
-        for number in range(_first_row(job.line, begin), job.line.tensors):
+        grad_scale, h = job.numbers[0], pointer(job.numbers + 1, record)[0]
+        for number in _rows_of(job.line, task):
             row = job.line.rows[number]
-            if row.start >= end:
-                break
             step = row.step[0] + 1.0 if exists(row.step) else 1.0
-            constants, key = prepare(h, step, row.is_new), noise_key(row.noise_key, int(step))
-            i, stop = max(begin - row.start, 0), min(end - row.start, row.size)
+            constants = prepare(h, Progress(step, row.is_new, moments))
+            key = noise_key(row.noise_key, int(step))
+            i, stop = _part_of(row, job.line, task)
             while i + WIDTH <= stop:
-                update_vector(row, i, WIDTH, job.grad_scale, h, constants, key)
+                update_vector(row, i, WIDTH, grad_scale, h, constants, key)
                 i += WIDTH
             if i < stop:
-                update_vector(row, i, stop - i, job.grad_scale, h, constants, key)
+                update_vector(row, i, stop - i, grad_scale, h, constants, key)
 
     return update
 
@@ -185,14 +191,11 @@ def squares_kernel(format: Format) -> Any:
     """Sums of squared gradients, in float64, where no finite float32 can overflow."""
 
     def squares(job: SquaresJob, task: int) -> None:
-        begin, end = task * job.line.task_elements, (task + 1) * job.line.task_elements
         lanes = fill(0.0, FLOAT64)
-        for number in range(_first_row(job.line, begin), job.line.tensors):
+        for number in _rows_of(job.line, task):
             row = job.line.rows[number]
-            if row.start >= end:
-                break
-            first = max(begin - row.start, 0)
-            count = min(end - row.start, row.size) - first
+            first, stop = _part_of(row, job.line, task)
+            count = stop - first
             # One stream cannot fill the memory bus, so read four parts of the stretch at once.
             part = (count + 4 * LANES - 1) // (4 * LANES) * LANES
             for i in range(0, part, LANES):

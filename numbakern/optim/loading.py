@@ -72,11 +72,9 @@ def load(
     rule: Rule, groups: list[Group], state_dict: dict[str, Any]
 ) -> tuple[list[Group], dict[Any, Any]]:
     """The groups, with numbers for parameters, and the state by parameter. Changes nothing."""
-    loaded, saved, state = (
-        _loaded_groups(rule, groups, state_dict["param_groups"]),
-        dict(state_dict["state"]),
-        {},
-    )
+    loaded = _loaded_groups(rule, groups, state_dict["param_groups"])
+    saved = dict(state_dict["state"])
+    state = {}
     for group, values in zip(groups, loaded, strict=True):
         for param, number in zip(group["params"], values["params"], strict=True):
             if number in saved:

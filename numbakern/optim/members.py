@@ -16,14 +16,7 @@ from .kernels import Row, Variant
 from .options import precision
 from .rounding import NEAREST
 from .rule import MAX_MOMENTS, Group, Rule
-from .state import (
-    Storage,
-    check_state,
-    replacements,
-    same_order,
-    storage,
-    suits_kernel,
-)
+from .state import Storage, check_state, replacements, same_order, storage, suits_kernel
 
 
 class Member(NamedTuple):
@@ -56,15 +49,13 @@ class KernelWork:
         key = start = 0
         if self.seed is not None:
             digest = hashlib.sha256(f"{self.seed} {self.member.number}".encode()).digest()
-            key, start = (
-                int.from_bytes(digest[:7], "little"),
-                shards.first_element(self.member.param),
-            )
+            key = int.from_bytes(digest[:7], "little")
+            start = shards.first_element(self.member.param)
         return Row._make(
             (param.data_ptr(), grad.data_ptr(), *state, 0, param.numel(), self.is_new, key, start)
         )
 
-    def update_alone(self, hyperparameters: Any, grad_scale: float) -> None:
+    def update_alone(self, numbers: Any) -> None:
         """Update through dense copies of what needs them. Right for any layout and overlap."""
         param, grad = self.param.detach(), self.grad.detach()
         if not is_dense(param) or param.is_neg():
@@ -72,7 +63,7 @@ class KernelWork:
         is_aliased = grad.untyped_storage().data_ptr() == param.untyped_storage().data_ptr()
         if not same_order(param, grad) or grad.is_neg() or is_aliased:
             grad = torch.empty_like(param, dtype=grad.dtype).copy_(grad)
-        Batch(self.variant, [self.row(param, grad)]).update(hyperparameters, grad_scale)
+        Batch(self.variant, [self.row(param, grad)]).update(numbers)
         if param.data_ptr() != self.param.data_ptr():
             self.param.detach().copy_(param)
 

@@ -64,6 +64,7 @@ class Plan:
             i: w for n, (i, w) in enumerate(works.items()) if n not in shared and w.is_in_place()
         }
         self._positions = list(batched)
+        self._batched_groups = {work.member.group_number for work in batched.values()}
         self._others = [members[i] for i in active if i not in batched]
         self._sort_others([examined[i] for i in active if i not in batched])
         self.new_state += [(w.member.param, w.new_state) for w in batched.values() if w.new_state]
@@ -88,6 +89,7 @@ class Plan:
     def _sort_others(self, examined: list[KernelWork | None]) -> None:
         self.alone = [work for work in examined if work]
         self.for_torch = [m for m, work in zip(self._others, examined, strict=True) if not work]
+        self.kernel_groups = self._batched_groups | {w.member.group_number for w in self.alone}
         first: dict[int, KernelWork] = {}
         for work in self.alone:  # a parameter that is listed twice has one state
             work.state = first.setdefault(id(work.member.param), work).state
@@ -125,7 +127,8 @@ class Plan:
             for launch in self.launches:
                 launch.batch.table["grad"] = starts[launch.places]
             self._grad_addresses = found
-        self._sort_others([self._examine(member, groups, states) for member in self._others])
+        if self._others:
+            self._sort_others([self._examine(member, groups, states) for member in self._others])
         return True
 
 

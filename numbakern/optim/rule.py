@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Group = dict[str, Any]
 MAX_MOMENTS = 3
-SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16
+
+
+class Progress(NamedTuple):
+    """Where one tensor stands."""
+
+    step: float  # this one's number, from 1
+    is_new: int  # whether its moments have yet to see a gradient
+    moments: int  # how many it has. This is known when compiling, so a test of it is free.
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,12 +21,12 @@ class Rule:
     """An update rule. `prepare` and `update` are `inline` functions, and run in the kernel."""
 
     name: str
-    # A named tuple of floats. Its `weight_decay` is added to the gradient before `update`, and
-    # moments below its `negligible` are stored as zero, since denormals are slow to compute with.
+    # A named tuple of floats. Its `weight_decay` is added to the gradient before `update`, and if
+    # its `flush` is set, denormal moments are stored as zero, since they are slow to compute with.
     hyperparameters: type = field(repr=False)
     read: Callable[[Group], tuple[float, ...]] = field(repr=False)  # those of a parameter group
     moments: Callable[[Group], tuple[str, ...]] = field(repr=False)  # their keys in the state
-    # (hyperparameters, step, whether the moments are new) -> what is constant over one tensor
+    # (hyperparameters, Progress) -> what is constant over one tensor
     prepare: Callable[..., Any] = field(repr=False)
     # (parameter, gradient, MAX_MOMENTS moments, hyperparameters, constants) -> parameter, moments
     update: Callable[..., Any] = field(repr=False)

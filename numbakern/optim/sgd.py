@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from ..codegen import inline, multiply_add
 from .base import FusedOptimizer
 from .options import Options
-from .rule import SMALLEST_NORMAL, Group, Rule
+from .rule import Group, Rule
 
 
 class Hyperparameters(NamedTuple):
@@ -18,7 +18,7 @@ class Hyperparameters(NamedTuple):
     dampening: float
     weight_decay: float
     nesterov: float
-    negligible: float = SMALLEST_NORMAL
+    flush: float = True
 
 
 def _read(group: Group) -> Hyperparameters:
@@ -33,8 +33,8 @@ def _moments(group: Group) -> tuple[str, ...]:
 
 
 @inline
-def _gradient_share(h: Any, step: float, is_new: int) -> Any:
-    return 1.0 if is_new or h.momentum == 0 else 1 - h.dampening  # torch starts at the gradient
+def _gradient_share(h: Any, at: Any) -> Any:
+    return 1.0 if at.is_new or not at.moments else 1 - h.dampening  # torch starts at the gradient
 
 
 @inline

@@ -78,10 +78,8 @@ def layer(ours: Any) -> Any:
         logits = g.mul_mat(gate, x)
         ids = g.argsort_top_k(logits, chosen)
         top = g.reshape_2d(g.get_rows(g.reshape_3d(logits, 1, count, tokens), ids), chosen, tokens)
-        shares, rows = (
-            g.reshape_3d(g.soft_max(top), 1, chosen, tokens),
-            g.reshape_3d(x, dim, 1, tokens),
-        )
+        shares = g.reshape_3d(g.soft_max(top), 1, chosen, tokens)
+        rows = g.reshape_3d(x, dim, 1, tokens)
         hidden = g.swiglu_split(g.mul_mat_id(w1, rows, ids), g.mul_mat_id(w3, rows, ids))
         results = g.mul(g.mul_mat_id(w2, hidden, ids), shares)
         y, *others = (

@@ -13,9 +13,9 @@ from numbakern.benchmark.timing import OURS, Contender, Result, race
 from numbakern.runtime import scratch
 
 
-def moe(name, token_counts=(4, 16, 64, 512, 4096)):
+def moe(name):
     races = layer_races(name, (1,), 1.5, peers.ONE_TOKEN_BUILDERS)
-    for run in (*races, *layer_races(name, token_counts, 0.7, peers.MOE_BUILDERS)):
+    for run in (*races, *layer_races(name, (4, 16, 64, 512, 4096), 0.7, peers.MOE_BUILDERS)):
         yield from run()
 
 

@@ -10,9 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import numba
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -50,22 +53,15 @@ def _llama_contender(kind, prompt, new_tokens):
         model.reset()
         model.eval(prompt)
         for _ in range(new_tokens - 1):
-            logits = torch.frombuffer(
-                (ctypes.c_float * model.n_vocab()).from_address(
-                    ctypes.addressof(model._ctx.get_logits().contents)
-                ),
-                dtype=torch.float32,
-            )
+            logits = np.ctypeslib.as_array(model._ctx.get_logits(), (model.n_vocab(),))
             model.eval([int(logits.argmax())])
 
     return Contender(run)
 
 
 def _generating(model, prompt, new_tokens, **options):
-    ids, counts = (
-        torch.tensor([prompt]),
-        {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens},
-    )
+    ids = torch.tensor([prompt])
+    counts = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
     return Contender(
         torch.inference_mode()(lambda _: model.generate(ids, do_sample=False, **counts, **options))
     )
@@ -130,7 +126,7 @@ def speed():
             f"llama.cpp {kind}": partial(_llama_contender, kind, ids, new_tokens)
             for kind in ("Q8_0", "Q4_0")
         }
-        yield from race("Granite", case, max(len(ids), new_tokens), entrants, 6)
+        yield from race("Granite, tokens/s", case, max(len(ids), new_tokens), entrants, 12)
 
     sizes = {name: weight_bytes(models[name]) for name in (OURS, "transformers bf16")}
     sizes |= {
@@ -147,6 +143,40 @@ def speed():
         for name, size in sizes.items()
     )
     yield Result("Start-up", "saved Granite, first token", 0, OURS, _first_token_seconds(ours))
+
+
+def _decode_when_asked():
+    """In a process whose own code has started one of Numba's threading layers."""
+    numba.njit(parallel=True)(lambda a: (a + 1).sum())(np.ones(9))
+    decode = _generating(load(quantization_config=Int8Config()), [5], NEW_TOKENS).run
+    for _ in sys.stdin:
+        decode(0)
+        print(numba.threading_layer(), flush=True)
+
+
+def threading_layers():
+    def start(layer):
+        child = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-c", "import bench.model; bench.model._decode_when_asked()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"NUMBA_THREADING_LAYER": layer},
+                text=True,
+            )
+        )
+
+        def run(_):
+            print(file=child.stdin, flush=True)
+            assert child.stdout.readline().strip() == layer
+
+        return Contender(run)
+
+    with ExitStack() as stack:
+        entrants = {layer: partial(start, layer) for layer in ("workqueue", "omp")}
+        yield from race(
+            "Granite beside Numba's layers, tokens/s", "decode", NEW_TOKENS, entrants, 15
+        )
 
 
 def quality():

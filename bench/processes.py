@@ -92,10 +92,8 @@ def _rank(rank, store):
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     workload = layers.MoEWorkload(layers.SHAPES["Mixtral"])
     whole, inputs = workload.layers[0], workload.inputs(1)
-    part, times = (
-        shard_experts(layers.MoEFeedForward.from_module(whole)),
-        {"two ranks": [], "one process": []},
-    )
+    part = shard_experts(layers.MoEFeedForward.from_module(whole))
+    times = {"two ranks": [], "one process": []}
     for _ in range(5):
         torch.set_num_threads(1)
         times["two ranks"].append(_in_step(lambda turn: part(inputs[turn]), 20))

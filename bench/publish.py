@@ -12,7 +12,7 @@ from bench.targets import targets
 from numbakern.benchmark import report
 from numbakern.benchmark.layers import SHAPES
 from numbakern.benchmark.suites import BY_SIZE, BY_TENSORS
-from numbakern.benchmark.timing import Result
+from numbakern.benchmark.timing import LIMIT, OURS, Result
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = RESULTS.parent.parent / "docs"
@@ -28,9 +28,9 @@ def _cell(result: Result | None) -> str:
         return ""
     if result.seconds is None:
         return "skipped" if result.value is None else f"{result.value:.4g}"
-    return report.duration(result.seconds) + (
-        " (not limited)" if result.note == "not limited" else ""
-    )
+    if result.suite.endswith("tokens/s"):
+        return f"{result.size / result.seconds:.1f}"
+    return report.duration(result.seconds) + " (not limited)" * (result.note == "not limited")
 
 
 def _suite_table(results: list[Result]) -> str:
@@ -68,6 +68,17 @@ def _targets_table(results: list[Result]) -> str:
             else (f"{target.value:.3g}", "met" if target.is_met else "**short**")
         )
         rows.append([target.work, target.measure, goal, *outcome])
+    return _table(rows)
+
+
+def _behind_table(results: list[Result]) -> str:
+    rows = [["Work", "Ahead of us", "Our speed over its"]]
+    for (suite, case), group in groupby(results, lambda r: (r.suite, r.case)):
+        times = {r.contender: r.seconds for r in group if r.seconds}
+        ours = times.get(OURS)
+        rivals = [name for name in times if not name.startswith((OURS, LIMIT, "plain", "normal"))]
+        if ours and rivals and times[best := min(rivals, key=times.get)] < ours:
+            rows.append([f"{suite}: {case}", best, f"{times[best] / ours:.2f}"])
     return _table(rows)
 
 
@@ -117,6 +128,8 @@ def main() -> None:
         f"{title}. {machine['versions']}, {machine['peers']}.",
         "## Targets",
         _targets_table(results),
+        "## Where a peer is ahead",
+        _behind_table(results),
     ]
     for suite in dict.fromkeys(result.suite for result in results):
         parts += [f"## {suite}", _suite_table([r for r in results if r.suite == suite])]

@@ -41,7 +41,7 @@ class Lookup:
             names = {"best peer": (), "best float peer": FLOAT_PEERS}.get(peer, (peer,))
             if peer == "gpt-fast compiled":
                 names = (peer, "gpt-fast compiled and tuned")
-            work = f"{suite}, {case}{ours.removeprefix(OURS)}"
+            work = f"{suite.removesuffix(', tokens/s')}, {case}{ours.removeprefix(OURS)}"
             yield Target(
                 work, f"speed over {peer}", self.ratio(suite, case, *names, ours=ours), goal
             )
@@ -120,9 +120,13 @@ def layer_targets(find: Lookup) -> Iterator[Target]:
 def model_targets(find: Lookup) -> Iterator[Target]:
     for ours in (OURS, f"{OURS}, compiled"):
         yield from find.against(
-            "Granite", "decode", {"transformers bf16": 3.3, "llama.cpp Q8_0": 1}, ours
+            "Granite, tokens/s", "decode", {"transformers bf16": 3.3, "llama.cpp Q8_0": 1}, ours
         )
-    yield from find.against("Granite", "prompt", {"transformers bf16": 1.8, "llama.cpp Q8_0": 4})
+    yield from find.against(
+        "Granite, tokens/s", "prompt", {"transformers bf16": 1.8, "llama.cpp Q8_0": 4}
+    )
+    ratio = find.ratio("Granite beside Numba's layers, tokens/s", "decode", "omp", ours="workqueue")
+    yield Target("Granite, decode under workqueue", "speed over that under omp", ratio, 0.85)
     for ours, goal in (("int8 experts", 1.1), ("int8 experts and activations", 1.5)):
         ratio = find.ratio(
             "Granite quality", "KL from fp32", ours, ours="int8 experts in plain torch"

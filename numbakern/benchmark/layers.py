@@ -14,7 +14,7 @@ from . import probes
 from .timing import LIMIT, OURS, Contender, Result, Skip, relative_error
 
 COLD_BYTES = 256 << 20
-PATIENCE_SECONDS = 15
+PATIENCE_SECONDS = 15  # for one call of a peer that is sure to take over twice our time
 OURS_INT8 = f"{OURS}, int8 activations"
 Forward = Callable[[Tensor], Tensor]
 Entrants = dict[str, Callable[[], Contender]]
@@ -93,7 +93,7 @@ class Workload:
     def entrants(self, builders: Mapping[str, Callable[[Any], Forward]], tokens: int) -> Entrants:
         def enter(name: str) -> Contender:
             estimate = self._seconds_per_token.get(name, 0) * tokens
-            if estimate > PATIENCE_SECONDS and not name.startswith(OURS):
+            if estimate > max(PATIENCE_SECONDS, 2 * self._seconds_per_token.get(OURS, 0) * tokens):
                 raise Skip(f"would take up to {estimate:.0f} s a call")
             return self.contender(builders[name], tokens)
 

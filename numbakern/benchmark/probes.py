@@ -6,16 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..codegen import (
-    CACHE_LINE,
-    INT8,
-    Bytes,
-    fill,
-    load,
-    prefetch,
-    specialised,
-    store,
-)
+from ..codegen import CACHE_LINE, INT8, Bytes, fill, load, prefetch, specialised, store
 from ..runtime.threads import pool
 
 TASK_BYTES = 1 << 18
@@ -83,10 +74,8 @@ def _probe(kernel: Any, rows: Sequence[Sequence[Tensor]], per_task: int) -> Call
     tasks = -(-len(stretches) // per_task)
     table = np.array(stretches + [[0] * 5] * (tasks * per_task - len(stretches)), np.int64)
     sink = np.empty(CACHE_LINE, np.int8)
-    job, threads = (
-        ProbeJob(table.ctypes.data, per_task, sink.ctypes.data),
-        pool(int(table[:, 4].sum()) * 2),
-    )
+    job = ProbeJob(table.ctypes.data, per_task, sink.ctypes.data)
+    threads = pool(int(table[:, 4].sum()) * 2)
 
     def run(_alive: Any = (table, sink, rows)) -> None:
         kernel(job, tasks, threads)

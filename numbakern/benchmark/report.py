@@ -55,10 +55,8 @@ def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str
     names = list(dict.fromkeys(r.contender for r in results if r.suite in suites and r.seconds))
     legend: dict[Any, Any] = {}
     for place, suite in enumerate(suites, 1):
-        axes, label = (
-            figure.add_subplot(rows, columns, place),
-            suite.partition(" by ")[2] or "tokens",
-        )
+        axes = figure.add_subplot(rows, columns, place)
+        label = suite.partition(" by ")[2] or "tokens"
         for number, name in enumerate(names):
             points = sorted(
                 (r.size, r.seconds * 1e3)

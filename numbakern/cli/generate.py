@@ -51,8 +51,11 @@ def run(arguments: argparse.Namespace) -> None:
             times.append(time.perf_counter())
             super().put(value)
 
-    streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = TimedStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     with torch.inference_mode():
+        model(inputs["input_ids"][:, :1])  # so that the times leave out compiling
         model.generate(**inputs, max_new_tokens=arguments.max_new_tokens, streamer=streamer)
 
     report = [f"{inputs['input_ids'].numel()} prompt tokens in {times[1] - times[0]:.2f} s"]

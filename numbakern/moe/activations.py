@@ -142,10 +142,8 @@ def activate_back_kernel(activation: Activation) -> Any:
         weight, weight_grad = job.weights[slot], fill(0.0, FLOAT32)
         for k in range(0, job.channels, LANES):
             i, count = slot * job.channels + k, job.channels - k
-            grad, raw_gate = (
-                load(job.grad + (slot * job.grad_stride + k), count),
-                load(job.gate + i, count),
-            )
+            grad = load(job.grad + (slot * job.grad_stride + k), count)
+            raw_gate = load(job.gate + i, count)
             gate = minimum(raw_gate, job.limit)
             rate, slope = pass_rate(gate)
             if exists(job.up):

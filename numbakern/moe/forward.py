@@ -28,11 +28,9 @@ def _layout(
 ) -> tuple[Sizes, list[int]]:
     """The sizes of a chunk, and where each part of its workspace starts; last, where it ends."""
     experts, inner, dim = shape
-    slots, x_stride, hidden_stride = (
-        tokens * chosen,
-        packing.row_bytes(dim),
-        packing.row_bytes(inner),
-    )
+    slots = tokens * chosen
+    x_stride = packing.row_bytes(dim)
+    hidden_stride = packing.row_bytes(inner)
     parts = Workspace(
         bad_choice=8,
         starts=8 * (experts + 2),
@@ -120,7 +118,8 @@ def route_and_forward(
     a small layer's time. `tensors` are the gate's weight and scales, and then the experts'.
     """
     (x,), (gate, scales, *rest) = inputs, tensors
-    route, routes = plan_routing(x, gate, scales, chosen, renormalize), empty_routes(x, gate, chosen)
+    route = plan_routing(x, gate, scales, chosen, renormalize)
+    routes = empty_routes(x, gate, chosen)
     experts = _plan((x, *routes), tuple(rest), *options, x.dtype)  # type: ignore[call-arg]
     slots, is_ready = routes[0].numel(), contiguous(x) is x
 

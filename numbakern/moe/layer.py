@@ -75,10 +75,8 @@ class ConditionalFeedForward(Int8Experts):
             )
         if not torch.compiler.is_compiling() and is_plain(expert_indices):
             check_indices(expert_indices, len(self.tensors().w1))  # while they have their shape
-        copies, indices = (
-            x.unsqueeze(-2).expand(*expert_indices.shape, -1),
-            expert_indices[..., None],
-        )
+        copies = x.unsqueeze(-2).expand(*expert_indices.shape, -1)
+        indices = expert_indices[..., None]
         return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
 
 

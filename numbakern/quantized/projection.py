@@ -99,7 +99,12 @@ def one_group(tokens: int, row_bytes: int) -> Grouping:
 
 
 def projector(
-    first: int, tokens: int, shape: tuple[int, int], weights: Matrices, packing: Packing, groups: Grouping
+    first: int,
+    tokens: int,
+    shape: tuple[int, int],
+    weights: Matrices,
+    packing: Packing,
+    groups: Grouping,
 ) -> Callable[[int, int], None]:
     """A function of tagged x [T, K] and out, for weights whose last sizes are `shape`, [N, K]:
 
@@ -108,7 +113,17 @@ def projector(
     (rows, channels), experts = shape, groups.starts.numel() - 1
     row_bytes, tables = packing.row_bytes(channels), [table.data_ptr() for table in groups]
     table_bytes = scratch.aligned(most_products(groups.inputs.numel(), experts) * PRODUCT_BYTES)
-    fixed = (first, tokens, channels, rows, weights, experts, *tables, row_bytes, multiplier(packing))
+    fixed = (
+        first,
+        tokens,
+        channels,
+        rows,
+        weights,
+        experts,
+        *tables,
+        row_bytes,
+        multiplier(packing),
+    )
     run = project_kernel.bind(ProjectJob._make((0, 0, 0, 0, *fixed)), open_fields=4)
 
     def project(x: int, out: int, _alive: Grouping = groups) -> None:

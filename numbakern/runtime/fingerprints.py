@@ -59,7 +59,9 @@ def _count_words(known: Any, item: int, answer: Any) -> Any:
     if kind != known.tensor_type and kind != known.parameter_type:
         return -1
     keys = _word(_word(item + known.handle_at) + known.keys_at)
-    if (keys != known.keys and keys != known.inference_keys) or _dim(item + known.handle_at, answer):
+    if (keys != known.keys and keys != known.inference_keys) or _dim(
+        item + known.handle_at, answer
+    ):
         return -1
     return _FIXED_WORDS + 2 * _word(answer)
 

@@ -227,10 +227,8 @@ def test_lora_trains_through_int8_experts_and_merging_is_refused():
                 model, peft.LoraConfig(target_modules=["q_proj", "v_proj"])
             )
         )
-        optimizer, losses = (
-            FusedAdamW([p for p in model.parameters() if p.requires_grad], lr=0.01),
-            [],
-        )
+        optimizer = FusedAdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
+        losses = []
         for _ in range(5):
             optimizer.zero_grad()
             losses.append(model(TOKENS, labels=TOKENS).loss)

@@ -126,10 +126,8 @@ def test_chunks_give_the_same_result_and_gradients(monkeypatch):
 def test_scratch_does_not_grow_with_experts_times_tokens():
     peaks, x = [], torch.randn(4096, 128)
     for count in (2, 256):
-        experts, routes = (
-            random_experts(count, 128, 128),
-            (torch.randint(count, (4096, 2)), torch.rand(4096, 2)),
-        )
+        experts = random_experts(count, 128, 128)
+        routes = (torch.randint(count, (4096, 2)), torch.rand(4096, 2))
         fused_experts(x[:1], routes[0][:1], routes[1][:1], *experts[:6])  # compiles
         scratch._kept.clear()
         tracemalloc.start()

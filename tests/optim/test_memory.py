@@ -150,8 +150,7 @@ def test_tasks_cover_a_line_past_two_to_the_31():
     optimizer.step()
     counts = [3, (1 << 31) + 5, 0, 1 << 33]
     batch = Batch(
-        optimizer._plan.launches[0].batch.variant,
-        [Row(*[0] * 12)._replace(size=n) for n in counts],
+        optimizer._plan.launches[0].batch.variant, [Row(*[0] * 12)._replace(size=n) for n in counts]
     )
     line, tasks, _ = batch._line(1 << 18)
     starts = batch.table["start"].tolist()

@@ -19,10 +19,8 @@ def test_clipping_equals_torchs_over_all_groups_and_writes_no_gradient(kind, lim
     ours = kind(
         [{"params": params[:1]}, {"params": params[1:]}], weight_decay=0.1, max_grad_norm=limit
     )
-    theirs, norm = (
-        kind._torch_class(copies, weight_decay=0.1),
-        torch.nn.utils.clip_grad_norm_(copies, limit),
-    )
+    theirs = kind._torch_class(copies, weight_decay=0.1)
+    norm = torch.nn.utils.clip_grad_norm_(copies, limit)
     for optimizer in (ours, theirs) * 2:
         optimizer.step()
     assert_close((params, ours.grad_norm), (copies, norm))

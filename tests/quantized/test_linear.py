@@ -66,10 +66,8 @@ def test_first_and_second_derivatives_are_right():
 
 
 def test_chunks_give_the_same_bits(monkeypatch):
-    layer, x = (
-        Int8Linear.from_float(torch.nn.Linear(70, 9)),
-        torch.randn(50, 70, requires_grad=True),
-    )
+    layer = Int8Linear.from_float(torch.nn.Linear(70, 9))
+    x = torch.randn(50, 70, requires_grad=True)
     whole = layer(x), *torch.autograd.grad(layer(x).square().sum(), x)
     monkeypatch.setattr(scratch, "MAX_CHUNK_TOKENS", 7)
     y = layer(x[None])[0]  # a new shape, so a new plan

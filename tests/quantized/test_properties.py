@@ -26,18 +26,14 @@ def test_linear_and_its_gradient_match_float64(
     codes, scales = random_codes(rows, channels)
     bias = torch.randn(rows) if biased else None
     layer = Int8Linear._sharing(codes, scales.to(scale_dtype), bias, torch.int8 if int8 else None)
-    x, grad = (
-        torch.randn(tokens, channels).to(dtype).requires_grad_(),
-        torch.randn(tokens, rows).to(dtype),
-    )
+    x = torch.randn(tokens, channels).to(dtype).requires_grad_()
+    grad = torch.randn(tokens, rows).to(dtype)
     y = layer(x)
     (grad_x,) = torch.autograd.grad(y, x, grad)
 
-    weight, x, grad = (
-        codes.double() * layer.scales.double()[:, None],
-        x.detach().double(),
-        grad.double(),
-    )
+    weight = codes.double() * layer.scales.double()[:, None]
+    x = x.detach().double()
+    grad = grad.double()
     expected = x @ weight.T + (bias if biased else 0)
     # An activation is off by at most half a step of its row's largest pair. Independent errors
     # stay within six deviations of their sum, and a deviation is a step over the root of 12.

@@ -71,7 +71,7 @@ def test_export_save_and_load(model, tmp_path):
         lambda model, x: make_fx(model)(x),
         lambda model, x: make_fx(model, pre_dispatch=True)(x),
         lambda model, x: make_fx(torch.func.functionalize(model))(x),
-        torch.jit.trace,
+        *([torch.jit.trace] if hasattr(torch.jit, "trace") else []),
     ],
 )
 def test_tracers_record_the_operators(model, trace):

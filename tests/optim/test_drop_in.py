@@ -172,6 +172,7 @@ def test_differentiable():
     assert_close(*grads)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's own may fail on a new group")
 def test_adagrad_starts_every_group_at_its_own_initial_value():
     results = []
     for kind in (FusedAdagrad, torch.optim.Adagrad):

@@ -135,6 +135,7 @@ def test_ctrl_c_never_parts_a_parameter_from_its_state():
                 optimizer.step()
             return params, optimizer
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         random.seed(0)
         after(2, 3)  # compiles
         interrupted = 0

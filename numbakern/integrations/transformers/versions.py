@@ -1,6 +1,6 @@
 """Refusing a transformers whose loading interfaces are not those that this package is built on."""
 
-OLDEST, TOO_NEW = (5, 27), (6, 0)
+OLDEST, TOO_NEW = (5, 13), (6, 0)
 _WANTED = f"transformers>={OLDEST[0]}.{OLDEST[1]},<{TOO_NEW[0]}"
 
 

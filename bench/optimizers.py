@@ -28,7 +28,10 @@ def adamw():
 
 
 def _ours(params, **options):
-    return lambda: shared.stepping(FusedAdamW(params, **ARGUMENTS, **options).step, params)
+    clip = options.get("max_grad_norm")
+    return lambda: shared.stepping(
+        FusedAdamW(params, **ARGUMENTS, **options).step, params, clip=clip
+    )
 
 
 def _fused(params):
@@ -63,8 +66,21 @@ def _with_denormal_moments(params):
     return Contender(lambda _: optimizer.step())
 
 
+def _torch_clipping(params):
+    optimizer = torch.optim.AdamW(params, fused=True, **ARGUMENTS)
+    return shared.stepping(
+        lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step()), params, clip=1.0
+    )
+
+
+def _gpt2_sizes():
+    d = 768
+    block = [d, d, 3 * d * d, 3 * d, d * d, d, d, d, 4 * d * d, 4 * d, 4 * d * d, d]
+    return [50257 * d, 1024 * d, *block * 12, d, d]
+
+
 def options():
-    sizes = shared.gpt2_sizes()
+    sizes = _gpt2_sizes()
 
     def run(case, entrants):
         return race("Options on GPT-2", case, sum(sizes), entrants, 1.5)
@@ -82,7 +98,13 @@ def options():
         yield from run(rule, shared.entrants(params, rule, default_loop=False))
         small = shared.entrants(shared.parameters([1024] * 1000), rule, default_loop=False)
         yield from race("Small tensors", rule, 1000, small, 1)
-    yield from run("clipping", shared.clipping_entrants(params))
+    yield from run(
+        "clipping",
+        {
+            OURS: _ours(params, max_grad_norm=1.0),
+            "torch clip and fused": partial(_torch_clipping, params),
+        },
+    )
     params = shared.parameters(sizes, torch.bfloat16)
     yield from run(
         "master weights",

@@ -26,4 +26,5 @@ for step in range(20):
     optimizer.zero_grad()
     if step % 5 == 0:
         print(f"step {step:2}: loss {loss.item():.3f}")
-print(tokenizer.decode(model.generate(input_ids=ids[:, :4], max_length=ids.shape[1])[0]))
+answer = model.generate(input_ids=ids[:, :4], max_length=ids.shape[1])[0]
+print(tokenizer.decode(answer, clean_up_tokenization_spaces=False))

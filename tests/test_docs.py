@@ -7,7 +7,7 @@ import pytest
 import numbakern
 from numbakern.integrations import gpt_fast, transformers
 from tests.support import ROOT
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_model, tiny_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
@@ -16,7 +16,8 @@ SAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 @pytest.mark.parametrize("page", [page for page in PAGES if SAMPLES[page]], ids=lambda p: p.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where a tiny model stands in for the one on the hub
-    tiny_model("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
+    for part in (tiny_model("granitemoe"), tiny_tokenizer()):
+        part.save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     script = tmp_path / "sample.py"
     script.write_text("\n".join(SAMPLES[page]))
     exec(compile(script.read_text(), script, "exec"), {"__name__": "sample"})

@@ -4,7 +4,8 @@ import copy
 import importlib
 
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from numbakern.integrations.transformers import Int8Config, surgery
 from numbakern.integrations.transformers.selection import select
@@ -44,6 +45,12 @@ def tiny_config(model_type, layers=2, **changes):
 
 def tiny_model(model_type, dtype=torch.float32, **changes):
     return randomised(tiny_config(model_type, **changes), dtype)
+
+
+def tiny_tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(160)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
 
 
 def model_class(config):

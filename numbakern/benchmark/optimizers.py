@@ -21,12 +21,6 @@ RULES: dict[str, tuple[Any, dict[str, float], int]] = {  # our class, its argume
 _SAMPLE = 4096
 
 
-def gpt2_sizes() -> list[int]:
-    d = 768
-    block = [d, d, 3 * d * d, 3 * d, d * d, d, d, d, 4 * d * d, 4 * d, 4 * d * d, d]
-    return [50257 * d, 1024 * d, *block * 12, d, d]
-
-
 def parameters(sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> list[Tensor]:
     noise = torch.randn(min(max(sizes), 1 << 20), dtype=dtype)
 
@@ -81,20 +75,3 @@ def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = Tru
     if default_loop:
         found["torch default"] = partial(build, ours._torch_class)
     return found | {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
-
-
-def clipping_entrants(params: list[Tensor]) -> Entrants:
-    arguments: Any = RULES["AdamW"][1]
-
-    def theirs() -> Contender:
-        optimizer = torch.optim.AdamW(params, fused=True, **arguments)
-        return stepping(
-            lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step()),
-            params,
-            clip=1.0,
-        )
-
-    def ours() -> Contender:
-        return stepping(FusedAdamW(params, max_grad_norm=1.0, **arguments).step, params, clip=1.0)
-
-    return {OURS: ours, "torch clip and fused": theirs}

@@ -10,6 +10,7 @@ share's slope. An expert with no W3 has `up` = 1.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf, pi, sqrt
+from numbers import Real
 from typing import Any, NamedTuple
 
 from ..codegen import (
@@ -96,8 +97,8 @@ def check_activation(name: str, limit: float | None) -> float:
     """Check the options of an activation, and return the limit that is in force."""
     if name not in ACTIVATIONS:
         raise ValueError(f"activation is {name!r}; use one of {list(ACTIVATIONS)}")
-    if limit is not None and not limit > 0:
-        raise ValueError(f"limit is {limit!r}; it must be positive, or None")
+    if limit is not None and not (isinstance(limit, Real) and limit > 0):
+        raise ValueError(f"limit is {limit!r}; it must be a positive number, or None")
     return ACTIVATIONS[name].default_limit if limit is None else float(limit)
 
 

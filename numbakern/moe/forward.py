@@ -1,10 +1,10 @@
 """Launching the experts' forward pass, a chunk of tokens at a time."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,18 +50,20 @@ class _BadChoiceError(Exception):
     """Carries the place, among all tokens' choices, of an expert that does not exist."""
 
 
+class Options(NamedTuple):
+    activation: str
+    limit: float | None
+    int8: bool
+    out_dtype: torch.dtype
+
+
 def _plan(
-    inputs: tuple[Tensor, Tensor, Tensor],
-    tensors: tuple[Any, ...],
-    activation: str,
-    limit: float | None,
-    int8: bool,
-    out_dtype: torch.dtype,
+    inputs: Sequence[Tensor], experts: Experts, options: Options
 ) -> Callable[[Tensor, int, int], Tensor]:
     """Check a call. Returns a function of a contiguous x, and of the addresses of its int64
     indices and its tagged weights.
     """
-    (x, indices, weights), experts = inputs, Experts(*tensors)
+    (x, indices, weights), (activation, limit, int8, out_dtype) = inputs, options
     matrices = describe(x, indices, weights, experts)
     if out_dtype not in FLOAT_DTYPES:
         raise TypeError(f"out_dtype is {out_dtype}; use one of {FLOAT_DTYPES}")
@@ -81,7 +83,7 @@ def _plan(
         )
         return experts_kernel.bind(job, open_fields=5)
 
-    def run(x: Tensor, indices: int, weights: int) -> Tensor:
+    def experts_at(x: Tensor, indices: int, weights: int) -> Tensor:
         out, memory = x.new_empty(*out_shape, dtype=out_dtype), scratch.borrow(scratch_bytes)
         for first, tokens in parts:
             launcher(tokens, memory.address)(tagged(x), indices, weights, tagged(out), first)
@@ -90,20 +92,21 @@ def _plan(
         scratch.give_back(memory)
         return out
 
-    return run
+    return experts_at
 
 
 @Prepared
 def forward(inputs: Any, tensors: Any, *options: Any) -> Callable[..., Tensor]:
-    """The experts alone, for x, indices and weights. The options are those of `_plan`."""
-    experts, count = _plan(inputs, tensors, *options), len(tensors[0])
+    """The experts alone, for x, indices and weights."""
+    experts_at = _plan(inputs, Experts(*tensors), Options(*options))
+    count = len(tensors[0])
     is_ready = inputs[1].dtype is torch.int64 and all(contiguous(t) is t for t in inputs)
 
     def run(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         if not is_ready:
             x, indices, weights = contiguous(x), contiguous(indices.long()), contiguous(weights)
         try:
-            return experts(x, indices.data_ptr(), tagged(weights))
+            return experts_at(x, indices.data_ptr(), tagged(weights))
         except _BadChoiceError as error:
             raise bad_index(indices, error.args[0], count) from None
 
@@ -120,7 +123,11 @@ def route_and_forward(
     (x,), (gate, scales, *rest) = inputs, tensors
     route = plan_routing(x, gate, scales, chosen, renormalize)
     routes = empty_routes(x, gate, chosen)
-    experts = _plan((x, *routes), tuple(rest), *options, x.dtype)  # type: ignore[call-arg]
+    experts_at = _plan((x, *routes), Experts(*rest), Options._make((*options, x.dtype)))
+    if len(gate) > len(rest[0]):
+        raise IndexError(
+            f"gate chooses among {len(gate)} experts, but the layer has {len(rest[0])}"
+        )
     slots, is_ready = routes[0].numel(), contiguous(x) is x
 
     def run(x: Tensor) -> Tensor:
@@ -128,6 +135,6 @@ def route_and_forward(
         indices = room.buffer_info()[0]
         weights = indices + 8 * slots
         route(x.data_ptr(), indices, weights)
-        return experts(x, indices, tagged_address(weights, torch.float32))
+        return experts_at(x, indices, tagged_address(weights, torch.float32))
 
     return run

@@ -10,17 +10,18 @@ from ..runtime import operators
 from .activations import check_activation
 from .backward import backward
 from .experts import Experts, check_shapes
-from .forward import forward
+from .forward import Options, forward
 
 _TENSORS = (
     "Tensor x, Tensor indices, Tensor weights, Tensor w1, Tensor w2, Tensor? w3, Tensor scales1, "
     "Tensor scales2, Tensor? scales3, Tensor? bias1, Tensor? bias2, Tensor? bias3"
 )
-_FIELDS = len(Experts._fields)
+_INPUTS = 3  # x, indices and weights come first; then the `Experts`, and last the `Options`
+_EXPERTS_END = _INPUTS + len(Experts._fields)
 
 
 def _run(*arguments: Any) -> Any:
-    return forward(arguments[:3], arguments[3:-4], *arguments[-4:])
+    return forward(arguments[:_INPUTS], arguments[_INPUTS:_EXPERTS_END], *arguments[_EXPERTS_END:])
 
 
 def _fake(x: Tensor, indices: Tensor, weights: Tensor, w1: Tensor, *rest: Any) -> Tensor:
@@ -29,8 +30,8 @@ def _fake(x: Tensor, indices: Tensor, weights: Tensor, w1: Tensor, *rest: Any) -
 
 
 def _run_backward(grad: Tensor, x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Any:
-    activation, limit = rest[_FIELDS:]
-    experts, limit = Experts(*rest[:_FIELDS]), check_activation(activation, limit)
+    *tensors, activation, limit = rest
+    experts, limit = Experts(*tensors), check_activation(activation, limit)
     with torch.autocast("cpu", enabled=False):
         return backward(grad, x, indices, weights, experts, activation, limit)
 
@@ -50,14 +51,15 @@ _EXPERTS_BACKWARD = operators.define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operators.refuse_frozen(Experts._fields, inputs[3:-4])
-    ctx.save_for_backward(*inputs[:-4])
-    ctx.options = inputs[-4:-2]
+    operators.refuse_frozen(Experts._fields, inputs[_INPUTS:_EXPERTS_END])
+    ctx.save_for_backward(*inputs[:_EXPERTS_END])
+    ctx.options = Options(*inputs[_EXPERTS_END:])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_weights = _EXPERTS_BACKWARD(grad, *ctx.saved_tensors, *ctx.options)
-    return grad_x, None, grad_weights, *[None] * (_FIELDS + 4)
+    activation, limit, *_ = ctx.options
+    grad_x, grad_weights = _EXPERTS_BACKWARD(grad, *ctx.saved_tensors, activation, limit)
+    return grad_x, None, grad_weights, *[None] * len(Experts._fields + Options._fields)
 
 
 operators.define_gradient(_EXPERTS, _backward, _save)

@@ -1,6 +1,5 @@
 """`MoEFeedForward`, and the module that holds its experts."""
 
-from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -15,8 +14,6 @@ from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
 from .forward import route_and_forward
 from .functional import apply_experts
 from .routing import plain_gate, route
-
-_expert_buffers = itemgetter(*Experts._fields)  # much quicker than look-ups through nn.Module
 
 
 class Int8Experts(Int8Module):
@@ -38,8 +35,8 @@ class Int8Experts(Int8Module):
             self.register_buffer(name, tensor)
 
     def tensors(self) -> Experts:
-        buffers: Any = self._buffers
-        return Experts(*[buffers[name] for name in Experts._fields])
+        # Much quicker than look-ups through nn.Module.
+        return Experts(*map(self._buffers.__getitem__, Experts._fields))  # type: ignore[arg-type]
 
     def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         x, options = operators.autocast(x), (self.activation, self.limit, self.activation_dtype)
@@ -210,12 +207,14 @@ class MoEFeedForward(nn.Module):
         x = operators.autocast(x)
         modules: Any = self._modules  # quicker than attributes
         gate, experts = plain_gate(modules["gate"]), modules["cond_ffn"]
-        if gate and not experts.shard and not operators.is_watched(x, gate[0]):
-            tensors = (*gate, *_expert_buffers(experts._buffers))
+        if operators.is_hooked(experts):
+            indices, weights = self.route(x)
+            return (experts(x, indices) * weights[..., None]).sum(-2).to(x.dtype)
+        tensors = (*gate, *experts.tensors()) if gate and not experts.shard else None
+        if tensors and not operators.is_watched(x, *tensors):
+            routing = (self.num_activated_experts, self.renormalize)
             options = (experts.activation, experts.limit, is_int8(experts.activation_dtype))
-            return route_and_forward(
-                (x,), tensors, self.num_activated_experts, self.renormalize, *options
-            )
+            return route_and_forward((x,), tensors, *routing, *options)
         return experts.weighted_sum(x, *self.route(x))
 
     def extra_repr(self) -> str:

@@ -95,7 +95,7 @@ def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
 def plain_gate(gate: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """The weight and scales of a gate that the kernel can stand in for."""
     parameters: Any = gate._parameters  # quicker than attributes
-    if gate._forward_hooks or gate._forward_pre_hooks or parameters.get("bias") is not None:
+    if operators.is_hooked(gate) or parameters.get("bias") is not None:
         return None
     if type(gate) is Int8Linear:
         return gate.weight, gate.scales

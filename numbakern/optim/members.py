@@ -119,6 +119,8 @@ def examine(
     """Check a parameter, changing nothing. Returns None if torch must update it."""
     param, grad, name = member.param, member.param.grad, f"parameter {member.number}"
     assert grad is not None
+    if grad._is_zerotensor():  # autograd's zeros, which have no memory
+        grad = param.grad = torch.zeros_like(param, dtype=grad.dtype)
     _check_tensors(name, rule, param, grad)
     check_state(name, rule, group, param, state)
     moments = list(rule.moments(group))

@@ -29,6 +29,7 @@ class Int8Linear(Int8Module):
     weight: Tensor
     scales: Tensor
     bias: nn.Parameter | None
+    _codes_key = "weight"
 
     def __init__(
         self,
@@ -79,8 +80,12 @@ class Int8Linear(Int8Module):
     def forward(self, x: Tensor) -> Tensor:
         # Going through nn.Module's attribute look-up would add a tenth to a small layer's time.
         buffers: Any = self._buffers
+        try:
+            bias = self._parameters["bias"]
+        except KeyError:  # pruning and parametrisations compute it
+            bias = self.bias
         int8 = is_int8(self.activation_dtype)
-        return int8_linear(x, buffers["weight"], buffers["scales"], self._parameters["bias"], int8)
+        return int8_linear(x, buffers[self._codes_key], buffers["scales"], bias, int8)
 
     def extra_repr(self) -> str:
         return (

@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from numba import types
 
-from ..codegen import INT32, INT64, Native, address_of, builtin, c_function, inline, pointer, stack
+from ..codegen import (
+    INT64,
+    Integers,
+    Native,
+    address_of,
+    builtin,
+    c_function,
+    inline,
+    pointer,
+    stack,
+)
 from ..codegen.records import layout
 from .library import TORCH
 from .tensors import PLAIN_TYPES, is_plain
@@ -45,58 +55,78 @@ class _Known(NamedTuple):
     inference_keys: int
 
 
+class _Facts(NamedTuple):
+    """What the C interface says of a tensor."""
+
+    dim: int
+    dtype: int
+    sizes: Integers
+    strides: Integers
+    address: int
+    offset: int  # in elements
+    storage_size: int  # in bytes
+
+
+_FACTS = len(_Facts._fields)
+
+
 @inline
 def _word(address: int) -> Any:
     return pointer(address, INT64)[0]
 
 
 @inline
-def _count_words(known: Any, item: int, answer: Any) -> Any:
+def _count_words(known: Any, item: int, room: Any) -> Any:
     """How many words describe `item`, or -1 if it is neither None nor an ordinary CPU tensor."""
     if item == known.none:
         return 1
-    kind = _word(item + _TYPE_AT)
+    kind, tensor = _word(item + _TYPE_AT), item + known.handle_at
     if kind != known.tensor_type and kind != known.parameter_type:
         return -1
-    keys = _word(_word(item + known.handle_at) + known.keys_at)
-    if (keys != known.keys and keys != known.inference_keys) or _dim(
-        item + known.handle_at, answer
-    ):
+    keys = _word(_word(tensor) + known.keys_at)
+    if keys != known.keys and keys != known.inference_keys:
         return -1
-    return _FIXED_WORDS + 2 * _word(answer)
+    return -1 if _dim(tensor, address_of(room)) else _FIXED_WORDS + 2 * room[0]
 
 
 @inline
-def _describe(tensor: int, is_pinned: bool, words: Any, answers: Any) -> Any:
+def _ask(tensor: int, room: Any) -> Any:
+    """Fill `room` with `_Facts`. Returns 0 unless torch failed."""
+    room[1] = 0  # a dtype fills half a word
+    return (
+        _dim(tensor, address_of(room))
+        | _dtype(tensor, address_of(room + 1))
+        | _sizes(tensor, address_of(room + 2))
+        | _strides(tensor, address_of(room + 3))
+        | _address(tensor, address_of(room + 4))
+        | _offset(tensor, address_of(room + 5))
+        | _storage_size(tensor, address_of(room + 6))
+    )
+
+
+@inline
+def _describe(tensor: int, is_pinned: bool, words: Any, room: Any) -> Any:
     """Fill `words` and return how many, or -1 if the storage does not hold the tensor."""
-    if (
-        _dim(tensor, answers)
-        | _dtype(tensor, answers + 8)
-        | _sizes(tensor, answers + 16)
-        | _strides(tensor, answers + 24)
-        | _address(tensor, answers + 32)
-        | _offset(tensor, answers + 40)
-        | _storage_size(tensor, answers + 48)
-    ):
+    if _ask(tensor, room):
         return -1
-    dim, dtype, address = _word(answers), pointer(answers + 8, INT32)[0], _word(answers + 32)
-    sizes, strides = pointer(_word(answers + 16), INT64), pointer(_word(answers + 24), INT64)
+    dim, dtype, sizes, strides, address, last, storage_size = pointer(room, _Facts)[0]
     words[0], words[1], words[2] = dim, dtype, address if is_pinned else 0
-    last, is_empty = _word(answers + 40), False
+    is_empty = False
     for i in range(dim):
         words[_FIXED_WORDS + 2 * i], words[_FIXED_WORDS + 2 * i + 1] = sizes[i], strides[i]
         last, is_empty = last + (sizes[i] - 1) * strides[i], is_empty or sizes[i] == 0
-    fits = address != 0 and (last + 1) * _element_size(dtype) <= _word(answers + 48)
+    fits = address != 0 and (last + 1) * _element_size(dtype) <= storage_size
     return _FIXED_WORDS + 2 * dim if fits or is_empty else -1
 
 
 @Native
 def native_fingerprint(constants: int, arguments: int, _: int) -> int:
+    """Count the words, and then write them into a new `bytes`."""
     known, tuples = pointer(_bytes_address(constants), _Known)[0], pointer(arguments, INT64)
-    answers, size = address_of(stack(INT64, 7)), 0
+    room, size = stack(INT64, _FACTS), 0
     for group in range(2):
         for i in range(_length(tuples[group])):
-            count = _count_words(known, _item(tuples[group], i), answers)
+            count = _count_words(known, _item(tuples[group], i), room)
             if count < 0:
                 return _new_bytes(0, 0)
             size += count
@@ -110,7 +140,7 @@ def native_fingerprint(constants: int, arguments: int, _: int) -> int:
             item, count = _item(tuples[group], i), 1
             words[at] = -1
             if item != known.none:
-                count = _describe(item + known.handle_at, group == 1, words + at, answers)
+                count = _describe(item + known.handle_at, group == 1, words + at, room)
             if count < 0:
                 _release(result)
                 return _new_bytes(0, 0)

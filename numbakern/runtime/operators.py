@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 
 from .tensors import PLAIN_TYPES
 
 _library = torch.library.Library("numbakern", "DEF")
 _Keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
-# A thread always has these two. Every tracer, mode and transform adds a key of its own.
+# A thread always has these two. Every tracer, dispatch mode and transform adds a key of its own.
 _WATCHING_KEYS = ~(_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 
 
@@ -55,7 +55,10 @@ def refuse_gradient(operator: Any, message: str) -> None:
 
 
 def is_watched(x: Tensor, *others: Any) -> bool:
-    """Whether anything must see this call as an operator. If not, the dispatcher is skipped."""
+    """Whether anything must see this call as an operator. If not, the dispatcher is skipped.
+
+    Raises under forward-mode differentiation, where torch would leave out the tangent in silence.
+    """
     if torch.compiler.is_compiling():
         return True
     if forward_ad._current_level >= 0:
@@ -67,8 +70,23 @@ def is_watched(x: Tensor, *others: Any) -> bool:
     return bool(
         type(x) not in PLAIN_TYPES
         or x.is_meta
+        or x._is_zerotensor()  # a gradient with no memory, which the dispatcher fills in
+        or torch._C._is_torch_function_mode_enabled()
         or profiler._is_profiler_enabled
         or torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHING_KEYS
+    )
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling `module` may do more than its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or nn.modules.module._global_forward_hooks
+        or nn.modules.module._global_forward_pre_hooks
     )
 
 

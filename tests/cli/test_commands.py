@@ -2,21 +2,18 @@ import json
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel
 
 from numbakern.benchmark import layers, suites
 from numbakern.cli import info, main, warmup
 from numbakern.runtime import machine
 from tests.support import finish, start_python
-from tests.tiny_models import tiny_model
+from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
 def source(tmp_path):
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(160)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "float")
+    tiny_tokenizer().save_pretrained(tmp_path / "float")
     tiny_model("mixtral").save_pretrained(tmp_path / "float")
     return str(tmp_path / "float")
 

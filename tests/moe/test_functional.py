@@ -83,7 +83,7 @@ class Subclass(torch.Tensor):
         ("x", lambda t: t.int(), TypeError, "x has dtype"),
         ("x", lambda t: t.to_sparse(), TypeError, "ordinary dense"),
         ("x", lambda t: t.to("meta"), ValueError, "CPU"),
-        ("x", lambda t: torch._efficientzerotensor(t.shape), RuntimeError, "x needs"),
+        ("scales1", lambda t: torch._efficientzerotensor(t.shape), RuntimeError, "scales1 needs"),
         ("expert_indices", lambda t: t[1:], ValueError, "expert_indices has shape"),
         ("expert_indices", lambda t: t.float(), TypeError, "expert_indices has dtype"),
         ("expert_indices", lambda t: t.tolist(), TypeError, "must be a tensor"),
@@ -105,7 +105,13 @@ def test_bad_tensors_are_refused(arguments, name, change, error, message):
 
 
 @pytest.mark.parametrize(
-    "option", [{"activation": "swish"}, {"limit": 0}, {"activation_dtype": torch.half}]
+    "option",
+    [
+        {"activation": "swish"},
+        {"limit": 0},
+        {"limit": torch.tensor(7.0)},
+        {"activation_dtype": torch.half},
+    ],
 )
 def test_bad_options_are_refused(arguments, option):
     with pytest.raises(ValueError, match=next(iter(option))):

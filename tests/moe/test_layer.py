@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 
@@ -87,6 +88,44 @@ def test_casts_and_copies_keep_tiny_scales():
     expected = layer(x)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.half()):
         assert worst_error(other(x), expected.double()) < 1e-6
+
+
+def negate_by_hook(module):
+    return module.register_forward_hook(lambda _, __, out: -out)
+
+
+def negate_by_global_hook(module):
+    return torch.nn.modules.module.register_module_forward_hook(
+        lambda called, _, out: -out if called is module else None
+    )
+
+
+def negate_by_patch(module):
+    forward = module.forward
+    module.forward = lambda *inputs: -forward(*inputs)
+    return contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("negate", [negate_by_hook, negate_by_global_hook, negate_by_patch])
+@pytest.mark.parametrize("child", ["gate", "cond_ffn"])
+@torch.no_grad()
+def test_changes_to_a_child_take_effect(child, negate):
+    layer, x = random_layer(), torch.randn(5, 128)
+    twin = copy.deepcopy(layer)
+    (twin.gate.weight if child == "gate" else twin.cond_ffn.scales2).neg_()
+    layer(x)
+    with negate(getattr(layer, child)):
+        torch.testing.assert_close(layer(x), twin(x))
+
+
+def test_a_gate_with_too_many_rows_and_scales_that_want_a_gradient_are_refused():
+    layer, x = random_layer().requires_grad_(False), torch.randn(5, 128)
+    layer.cond_ffn.scales1.requires_grad_()
+    with pytest.raises(RuntimeError, match="scales1 is frozen"):
+        layer(x)
+    layer.gate = torch.nn.Linear(128, 64, bias=False)
+    with torch.no_grad(), pytest.raises(IndexError, match="among 64 experts"):
+        layer(x)
 
 
 def test_a_gate_with_hooks_is_called():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from numbakern import Int8Linear
@@ -79,6 +80,30 @@ def test_tracers_record_the_operators(model, trace):
     with torch.no_grad():
         expected = model(other)
         assert torch.equal(trace(model.requires_grad_(False), x)(other), expected)
+
+
+def test_a_function_mode_sees_the_operators(model):
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen, x = [], torch.randn(5, 24)
+    with torch.no_grad(), Recorder():
+        model(x)
+    assert torch.ops.numbakern.fused_experts.default in seen
+
+
+def test_gradients_that_autograd_knows_to_be_zero(model):
+    x = torch.randn(5, 24, requires_grad=True)
+    for layers in (model[0], model):
+        assert not torch.autograd.grad(layers(x).sgn().sum(), x)[0].any()
+
+
+def test_a_pruned_bias(model):
+    x, bias = torch.zeros(24), model[0].bias.detach().clone()
+    prune.custom_from_mask(model[0], "bias", mask := torch.arange(32) % 2)
+    assert torch.equal(model[0](x), bias * mask)
 
 
 def test_autocast_and_inference_mode(model):

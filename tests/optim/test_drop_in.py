@@ -117,6 +117,17 @@ def test_float16_does_not_underflow():
     assert param.item() == pytest.approx(-0.0022, abs=5e-5)
 
 
+def test_a_gradient_that_autograd_knows_to_be_zero():
+    params = [parameter(5)]
+    ours, theirs, copies = pair(FusedAdamW, params)
+    for optimizer, (param,) in ((ours, params), (theirs, copies)):
+        for loss in (torch.square, torch.sgn, torch.sgn, torch.square):
+            optimizer.zero_grad()
+            loss(param.requires_grad_()).sum().backward()
+            optimizer.step()
+    assert_close(params, copies)
+
+
 def test_decaying_moments_end_at_zero_not_at_a_denormal():
     params = [parameter(5, grad=1e-3)]
     ours, theirs, copies = pair(FusedAdam, params)

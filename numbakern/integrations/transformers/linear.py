@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...quantized import linear
-from ...quantized.linear_op import int8_linear
-from ...quantized.weights import is_int8
 
 
 def _refuse_write(*_: Any) -> NoReturn:
@@ -65,6 +63,7 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
 
     codes: Tensor
     bias: Any
+    _codes_key = "codes"
 
     def __init__(
         self,
@@ -97,8 +96,3 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(fn, recurse)
-
-    def forward(self, x: Tensor) -> Tensor:
-        buffers: Any = self._buffers
-        int8 = is_int8(self.activation_dtype)
-        return int8_linear(x, buffers["codes"], buffers["scales"], self._parameters["bias"], int8)

@@ -1,6 +1,8 @@
 """Optimizer steps beside every peer, the options, and whole training iterations."""
 
 import copy
+import statistics
+import time
 from functools import partial
 
 import torch
@@ -139,7 +141,7 @@ def _models():
     )
 
 
-def _iteration(model, loss, kind, wrap=None):
+def _iteration(model, loss, step_times, kind, wrap=None):
     model = copy.deepcopy(model)
     optimizer = kind(model.parameters(), lr=1e-5)
     step = peers.compiled_step(optimizer) if wrap is torch.compile else optimizer.step
@@ -148,7 +150,9 @@ def _iteration(model, loss, kind, wrap=None):
 
     def run(_):
         loss(model).backward()
+        start = time.perf_counter()
         step()
+        step_times.append(time.perf_counter() - start)
         optimizer.zero_grad()
 
     return Contender(run)
@@ -168,17 +172,24 @@ def _peak_bytes(contender):
 
 
 def iterations():
+    set_ups = {
+        OURS: [FusedAdamW],
+        f"{OURS}, in backward": [FusedAdamW, step_in_backward],
+        "torch fused": [partial(torch.optim.AdamW, fused=True)],
+        "torch default": [torch.optim.AdamW],
+        "torch.compile": [torch.optim.AdamW, torch.compile],
+    }
     for name, model, loss in _models():
-        build = partial(_iteration, model, loss)
+        steps = {contender: [] for contender in set_ups}
         entrants = {
-            OURS: partial(build, FusedAdamW),
-            f"{OURS}, in backward": partial(build, FusedAdamW, step_in_backward),
-            "torch fused": partial(build, partial(torch.optim.AdamW, fused=True)),
-            "torch default": partial(build, torch.optim.AdamW),
-            "torch.compile": partial(build, torch.optim.AdamW, torch.compile),
+            contender: partial(_iteration, model, loss, steps[contender], *set_up)
+            for contender, set_up in set_ups.items()
         }
         size = sum(param.numel() for param in model.parameters())
-        yield from race("Training iteration", name, size, entrants, 3)
+        yield from race("Training iteration", name, size, entrants, 12)
+        for contender, times in steps.items():
+            if times and step_in_backward not in set_ups[contender]:
+                yield Result("The step within it", name, size, contender, statistics.median(times))
     for contender in (OURS, f"{OURS}, in backward"):
         peak = _peak_bytes(entrants[contender]())
         yield Result(

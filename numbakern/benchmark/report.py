@@ -25,7 +25,7 @@ def table(results: Iterable[Result]) -> str:
         for row in rows:
             if row.seconds is None or ours is None:
                 lines.append(
-                    f"  {row.contender:<32}{row.note if row.value is None else f'{row.value:.4g}'}"
+                    f"  {row.contender:<31} {row.note if row.value is None else f'{row.value:.4g}'}"
                 )
                 continue
             ratio = (
@@ -36,7 +36,7 @@ def table(results: Iterable[Result]) -> str:
             error = "" if row.error is None else f"error {row.error:.1e}"
             spread = f"+-{(row.spread or 0) / 2:.0%}"
             figures = f"{duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error}"
-            lines.append(f"  {row.contender:<32}{figures} {row.note}".rstrip())
+            lines.append(f"  {row.contender:<31} {figures} {row.note}".rstrip())
     return "\n".join(lines)
 
 

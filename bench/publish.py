@@ -71,15 +71,22 @@ def _targets_table(results: list[Result]) -> str:
     return _table(rows)
 
 
-def _behind_table(results: list[Result]) -> str:
-    rows = [["Work", "Ahead of us", "Our speed over its"]]
+def _behind_tables(results: list[Result]) -> tuple[str, str]:
+    """The cases in which a peer beats our default set-up, and those far from the limit."""
+    peers = [["Work", "Fastest peer", "Our speed over its"]]
+    limits = [["Work", "Share of the limit"]]
     for (suite, case), group in groupby(results, lambda r: (r.suite, r.case)):
-        times = {r.contender: r.seconds for r in group if r.seconds}
-        ours = times.get(OURS)
-        rivals = [name for name in times if not name.startswith((OURS, LIMIT, "plain", "normal"))]
-        if ours and rivals and times[best := min(rivals, key=times.get)] < ours:
-            rows.append([f"{suite}: {case}", best, f"{times[best] / ours:.2f}"])
-    return _table(rows)
+        timed = {r.contender: r for r in group if r.seconds}
+        if OURS not in timed:
+            continue
+        ratios = {name: r.seconds / timed[OURS].seconds for name, r in timed.items()}
+        rivals = [name for name in timed if not name.startswith((OURS, LIMIT, "plain", "normal"))]
+        if rivals and ratios[best := min(rivals, key=ratios.get)] < 1:
+            name = f"{best} ({note})" if (note := timed[best].note) else best
+            peers.append([f"{suite}: {case}", name, f"{ratios[best]:.3f}"])
+        if ratios.get(LIMIT, 1) < 0.9:
+            limits.append([f"{suite}: {case}", f"{ratios[LIMIT]:.1%}"])
+    return _table(peers), _table(limits)
 
 
 def _plot_losses_and_errors(results: list[Result], title: str) -> None:
@@ -121,6 +128,7 @@ def main() -> None:
     results = [Result(**row) for section in sections.values() for row in section["results"]]
     machine = next(iter(sections.values()))["machine"]
     title = f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
+    behind_peers, behind_limit = _behind_tables(results)
     parts = [
         "# Results",
         "`make bench` writes this page from `bench/results.json`. [Performance](performance.md) "
@@ -129,7 +137,9 @@ def main() -> None:
         "## Targets",
         _targets_table(results),
         "## Where a peer is ahead",
-        _behind_table(results),
+        behind_peers,
+        "## Where we are under 90% of the limit",
+        behind_limit,
     ]
     for suite in dict.fromkeys(result.suite for result in results):
         parts += [f"## {suite}", _suite_table([r for r in results if r.suite == suite])]

@@ -45,8 +45,8 @@ class Batch:
     def _bind(self) -> None:
         share = self.length // (TASKS_PER_THREAD * threads()) // ALIGNMENT * ALIGNMENT
         line, tasks, on = self._line(min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS))
-        self._step = step_kernel.bind(StepJob(UpdateJob(0, line), self._update, tasks, on), 1)
-        self._threads = threads()
+        job = StepJob(UpdateJob(0, line), self._update, tasks, on)
+        self._step, self._threads = step_kernel.bind(job, open_fields=1), threads()
 
     def update(self, numbers: "array[float]") -> None:
         """Take a step with `numbers`, which are those of an `UpdateJob`."""

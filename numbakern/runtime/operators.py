@@ -31,7 +31,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     operator = getattr(torch.ops.numbakern, name).default
     dispatch = operator._op
 
-    # Compiled graphs call the operator, and the dispatcher would treble a small layer's overhead.
+    # Compiled graphs call the operator, and the dispatcher would double a small layer's overhead.
     def call(*args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != arity or is_watched(*args):
             return dispatch(*args, **kwargs)

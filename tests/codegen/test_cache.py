@@ -33,25 +33,27 @@ def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
     folder = tmp_path / "cache"
     cold = [finish(process).split() for process in [start(folder) for _ in range(4)]]
     assert {value for _, value in cold} == {"0.5"}
-    assert max(count for count, _ in cold) == "2"  # no shape or hyperparameter compiles again
+    # The fingerprint, the update and the step: no shape or hyperparameter compiles again.
+    assert max(count for count, _ in cold) == "3"
     assert finish(start(folder)) == "0 0.5\n"
 
-    first, second = folder.iterdir()
+    first, second, third = folder.iterdir()
     second.write_bytes(first.read_bytes())  # another kernel's code, whole
     first.write_bytes(first.read_bytes()[:500])
-    assert finish(start(folder)) == "2 0.5\n"
+    third.write_bytes(b"")
+    assert finish(start(folder)) == "3 0.5\n"
 
-    assert finish(start(folder, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic")) == "2 0.5\n"
+    assert finish(start(folder, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic")) == "3 0.5\n"
 
     shutil.copytree(ROOT / "numbakern", tmp_path / "edited/numbakern")
     rule = tmp_path / "edited/numbakern/optim/sgd.py"  # a helper, in another file than the kernel
     rule.write_text(rule.read_text().replace("multiply_add(-h.lr,", "multiply_add(+h.lr,"))
-    assert finish(start(folder, tmp_path / "edited")) == "2 1.5\n"
+    assert finish(start(folder, tmp_path / "edited")) == "3 1.5\n"
 
 
 def test_kernels_run_with_nowhere_to_write(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
-    assert finish(start("", HOME=tmp_path / "file", XDG_CACHE_HOME="")) == "2 0.5\n"
+    assert finish(start("", HOME=tmp_path / "file", XDG_CACHE_HOME="")) == "3 0.5\n"
 
 
 @pytest.fixture

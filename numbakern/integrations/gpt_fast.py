@@ -5,6 +5,7 @@ from torch import nn
 
 from ..moe import MoEFeedForward
 from ..quantized.linear import Int8Linear
+from ._compat import move_hooks
 
 __all__ = ["convert"]
 
@@ -23,11 +24,19 @@ def _replacement(module: nn.Module, activation_dtype: torch.dtype | None) -> nn.
     return layer.train(module.training)
 
 
+def _keep_hooks(old: nn.Module, new: nn.Module) -> None:
+    if new is not old:
+        move_hooks(old, new)
+        for name, child in new.named_children():
+            _keep_hooks(getattr(old, name), child)
+
+
 def convert(model: nn.Module, *, activation_dtype: torch.dtype | None = None) -> nn.Module:
     """Swap a model's MoE and int8 linear layers for ours, in place, and return the model.
 
     int8 weights are shared, so a memory-mapped checkpoint stays mapped. Float experts are
-    quantised, and float linear layers stay. A model with nothing to swap raises ValueError.
+    quantised, and float linear layers stay. Hooks move to the new modules, and their handles still
+    work. A model with nothing to swap raises ValueError.
     """
     swaps: list[tuple[nn.Module, str, nn.Module]] = []
 
@@ -45,5 +54,6 @@ def convert(model: nn.Module, *, activation_dtype: torch.dtype | None = None) ->
             "first, or for a single layer use MoEFeedForward.from_module"
         )
     for parent, name, new in swaps:
+        _keep_hooks(getattr(parent, name), new)
         setattr(parent, name, new)
     return model

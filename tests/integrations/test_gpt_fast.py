@@ -95,3 +95,42 @@ def test_other_models_are_refused():
         convert(nn.Sequential(nn.Linear(2, 2)))
     with pytest.raises(TypeError, match="not built like gpt-fast's"):
         MoEFeedForward.from_module(nn.Linear(2, 2))
+
+
+HOOKS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
+HOOKS += ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+
+
+@pytest.mark.parametrize("name", ["0", "1", "1.gate", "1.cond_ffn"])
+@pytest.mark.parametrize("int8_gate", [False, True])
+def test_hooks_move_to_the_new_modules_and_old_handles_remove_them(name, int8_gate):
+    model, calls = nn.Sequential(Holder(weight=(DIM, DIM)), TheirMoE(int8_gate)), []
+    handles = [
+        getattr(model.get_submodule(name), f"register_{kind}_hook")(
+            lambda module, *_, kind=kind: calls.append((kind, module))
+        )
+        for kind in HOOKS
+    ]
+
+    def use():
+        calls.clear()
+        model(torch.randn(3, DIM, requires_grad=True)).sum().backward()
+        model.load_state_dict(model.state_dict())
+        return calls
+
+    convert(model)
+    assert use() == [(kind, model.get_submodule(name)) for kind in HOOKS]
+    for handle in handles:
+        handle.remove()
+    assert use() == []
+
+
+@pytest.mark.parametrize("name", ["1", "1.cond_ffn"])
+@torch.no_grad()
+def test_a_hook_that_changes_the_output_still_does(name):
+    model, x = nn.Sequential(Holder(weight=(DIM, DIM)), TheirMoE(False)), torch.randn(3, DIM)
+    expected = 2 * model(x).double()
+    model.get_submodule(name).register_forward_hook(
+        lambda module, args, kwargs, output: 2 * output, with_kwargs=True
+    )
+    assert worst_error(convert(model)(x), expected) < 1e-5

@@ -2,8 +2,9 @@
 
     python -m bench.architectures [MODEL_TYPE ...]
 
-Each is quantised while loading and in memory, saved and loaded again. It must be within 1e-4 of
-the float model with the same rounded weights. The output is the table of docs/architectures.md.
+Each is quantised while loading and in memory, saved and loaded again. Its worst token must be
+within 1e-4 of the float model with the same rounded weights and the same routing. The output is
+the table of docs/architectures.md.
 """
 
 import re
@@ -91,11 +92,11 @@ def build(model_type: str) -> torch.nn.Module:
 
 
 def verdict(model: torch.nn.Module) -> str:
-    skipped, reason = [], None
+    skipped, reason, routing = [], None, {}
     while True:
         try:
             config = Int8Config(modules_to_not_convert=skipped)
-            expected = outputs(rounded(model, config))
+            expected = outputs(rounded(model, config), routing)
             break
         except ValueError as error:
             refusal = re.search(r"a \w+: (.*?)[.:] .*convert=\['(.*)'\]", str(error))
@@ -108,7 +109,7 @@ def verdict(model: torch.nn.Module) -> str:
         loaded = type(model).from_pretrained(f"{folder}/float", quantization_config=config)
         loaded.save_pretrained(f"{folder}/int8")
         again = type(model).from_pretrained(f"{folder}/int8")
-        results = [outputs(m) for m in (quantize_model(model, config), loaded, again)]
+        results = [outputs(m, routing) for m in (quantize_model(model, config), loaded, again)]
     errors = [distance(result, expected) for result in results]
     if not max(errors) < 1e-4 or not torch.equal(results[1], results[2]):
         return f"WRONG {errors}"

@@ -2,12 +2,18 @@
 
 import copy
 import importlib
+import json
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from numbakern.integrations.transformers import Int8Config, surgery
+from numbakern.integrations.transformers.experts import holds_experts
 from numbakern.integrations.transformers.selection import select
 
 SIZES = {
@@ -16,7 +22,7 @@ SIZES = {
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 40,
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size prefix_dense_intermediate_size": 40,
     "vocab_size unpadded_vocab_size vocab_size_per_layer_input": 160,
-    "num_attention_heads num_key_value_heads n_heads index_n_heads index_num_heads": 4,
+    "num_attention_heads num_key_value_heads n_heads n_head index_n_heads index_num_heads": 4,
     "head_dim v_head_dim kv_channels qk_head_dim index_head_dim": 16,
     "qk_rope_head_dim qk_nope_head_dim": 8,
     "kv_lora_rank q_lora_rank o_lora_rank": 16,
@@ -26,7 +32,7 @@ SIZES = {
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
-    "max_position_embeddings": 128,
+    "max_position_embeddings n_positions": 128,
 }
 SIZES = {name: size for names, size in SIZES.items() for name in names.split()}
 
@@ -36,7 +42,9 @@ def tiny_config(model_type, layers=2, **changes):
     fields = usual.to_dict()
     values = {name: size for name, size in SIZES.items() if name in fields}
     values |= {
-        name: layers for name in ("num_hidden_layers", "num_layers", "n_layers") if name in fields
+        name: layers
+        for name in ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
+        if name in fields
     }
     if "kv_lora_rank" in fields:
         values.pop("head_dim", None)
@@ -76,9 +84,9 @@ def randomised(config, dtype=torch.float32):
 def rounded(model, config=None):
     """A float copy whose weights are those that int8 can hold: what ours must compute exactly."""
     model = copy.deepcopy(model)
-    for name, recipe in surgery.weight_names(select(model, config or Int8Config())).items():
+    for name, layout in surgery.weight_names(select(model, config or Int8Config())).items():
         weight = model.get_parameter(name).detach().clone()
-        for matrix in recipe.matrices(name.rpartition(".")[2], weight) if recipe else [weight]:
+        for matrix in layout.matrices(name.rpartition(".")[2], weight):
             scales = (matrix.float().abs().amax(-1, keepdim=True) / 127.5).clamp(min=2.0**-23)
             matrix.copy_((matrix.float() / scales).round().clamp(-128, 127) * scales)
         owner, _, key = name.rpartition(".")
@@ -89,12 +97,40 @@ def rounded(model, config=None):
 TOKENS = torch.randint(3, 160, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
+def _route(routing, name, calls, module, args, kwargs):
+    """Experts take the tokens first, and then their choices and the weights of those."""
+    tokens = {key: kwargs[key] for key in ["hidden_states"] if key in kwargs}
+    choices, named = routing.setdefault((name, next(calls)), (args[1:], kwargs))
+    return (*args[:1], *choices), named | tokens
+
+
 @torch.no_grad()
-def outputs(model):
+def outputs(model, routing=None):
+    """An empty dict as `routing` records each token's experts, and a filled one imposes them.
+
+    A token near a tie may otherwise go to other experts in two models that are both right.
+    """
     extra = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    return model(input_ids=TOKENS, **extra)[0].float()
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if routing is not None and holds_experts(module):
+                hook = partial(_route, routing, name, count())
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        return model(input_ids=TOKENS, **extra)[0].float()
 
 
 def distance(result, expected):
-    """The median over tokens, since a token near a tie may be routed otherwise."""
-    return float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+    """The relative error of the worst token."""
+    return float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)

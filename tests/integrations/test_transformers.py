@@ -1,5 +1,4 @@
 import copy
-import json
 from pathlib import Path
 
 import peft
@@ -13,11 +12,11 @@ from numbakern import Int8Linear
 from numbakern.integrations.transformers import Int8Config, quantize_model, quantizer, versions
 from numbakern.optim import FusedAdamW
 from tests.support import run_python
-from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_model
+from tests.tiny_models import TOKENS, distance, edit_config, outputs, rounded, tiny_model
 
 load = AutoModelForCausalLM.from_pretrained
 MODELS = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss", "llama"]
-MODELS += ["deepseek_v2", "deepseek_v3", "deepseek_v32"]
+MODELS += ["deepseek_v2", "deepseek_v3", "deepseek_v32", "gpt2"]
 
 
 def quantised_names(model):
@@ -28,13 +27,13 @@ def quantised_names(model):
 
 @pytest.mark.parametrize("model_type", MODELS)
 def test_both_ways_in_match_the_float_model_and_survive_saving(model_type, tmp_path):
-    model = tiny_model(model_type)
-    original, expected = outputs(model), outputs(rounded(model))
+    model, routing = tiny_model(model_type), {}
+    expected, original = outputs(rounded(model), routing), outputs(model, routing)
     model.save_pretrained(tmp_path / "float")
     loaded = load(tmp_path / "float", quantization_config=Int8Config())
     for name, ours in (("loaded", loaded), ("in place", quantize_model(model))):
-        assert distance(outputs(ours), expected) < 1e-4
-        assert 1e-3 < distance(outputs(ours), original) < 0.06
+        assert distance(outputs(ours, routing), expected) < 1e-4
+        assert 1e-3 < distance(outputs(ours, routing).flatten(), original.flatten()) < 0.06
         assert (ours.is_quantized, ours.config.quantization_config) == (True, Int8Config())
         assert not any(
             n.endswith(("gate", "router", "embed_tokens")) for n in quantised_names(ours)
@@ -87,11 +86,6 @@ def test_loading_without_numbakern_raises(saved):
         print("raised")
     """
     assert "raised" in run_python(code)
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 def test_damaged_checkpoints_name_the_file_or_tensor(saved):
@@ -235,7 +229,8 @@ def test_lora_trains_through_int8_experts_and_merging_is_refused():
             losses[-1].backward()
             optimizer.step()
         assert losses[-1] < 0.9 * losses[0]
-    assert distance(outputs(models[1]), outputs(models[0])) < 1e-3
+    routing = {}
+    assert distance(outputs(models[1], routing), outputs(models[0], routing)) < 1e-3
     for safe_merge in (False, True):
         with pytest.raises(RuntimeError, match="adapter cannot be merged"):
             copy.deepcopy(models[1]).merge_and_unload(safe_merge=safe_merge)
@@ -245,3 +240,34 @@ def test_lora_trains_through_int8_experts_and_merging_is_refused():
 def test_an_unsupported_transformers_is_named(version):
     with pytest.raises(ImportError, match=rf"found transformers {version}.*>=5\.\d+,<6"):
         versions.check(version)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_count_and_dequantize_give_the_float_model(model_type, tied, tmp_path):
+    model, routing = tiny_model(model_type, tie_word_embeddings=tied), {}
+    config = Int8Config(modules_to_not_convert=["lm_head"] * tied)
+    count, expected = model.num_parameters(), outputs(rounded(model, config), routing)
+    quantize_model(model).save_pretrained(tmp_path / "int8")
+    for ours in (model, load(tmp_path / "int8")):
+        assert ours.num_parameters() == count > 3 * ours.num_parameters(only_trainable=True)
+        assert ours.dequantize().num_parameters(only_trainable=True) == count
+        assert distance(outputs(ours, routing), expected) < 1e-4
+        ours.save_pretrained(tmp_path / "float")
+        again, report = load(tmp_path / "float", output_loading_info=True)
+        assert not quantised_names(again)
+        assert not any(report.values())
+        assert distance(outputs(again, routing), expected) < 1e-4
+
+
+def test_gpt2_shrinks():
+    model = tiny_model("gpt2")
+    before = model.get_memory_footprint()
+    assert quantize_model(model).get_memory_footprint() < 0.5 * before
+
+
+def test_hooks_on_a_linear_layer_stay():
+    model, seen = tiny_model("llama"), []
+    model.lm_head.register_forward_hook(lambda module, *_: seen.append(module))
+    outputs(quantize_model(model))
+    assert seen == [model.lm_head]

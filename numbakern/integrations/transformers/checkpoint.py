@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from ...moe.layer import Int8Experts
+from . import _compat
 from .config import already_quantised
 from .experts import holds_experts
-from .linear import Int8Linear
-from .selection import Selection, recipe_for
+from .linear import Int8Dense
+from .selection import DENSE, Selection, recipe_for
 
 _OURS = re.compile(r"(.*)\.(codes|int8\.w\d)$")
+_OWNER = re.compile(r"(.*)\.(codes|scales|int8\.\w+)$")
 
 
 class Entry(NamedTuple):
@@ -52,28 +56,56 @@ def refuse_quantised(entries: dict[str, Entry]) -> None:
             raise already_quantised(f"{key} is {entry.dtype}")
 
 
-def _as_in_model(model: Any, entries: dict[str, Entry]) -> dict[str, Entry]:
-    """A checkpoint with a head may be loaded without it, and the other way round."""
-    prefix, roots = f"{model.base_model_prefix}.", {name for name, _ in model.named_children()}
-    if model.base_model is model:
-        return {
-            k if k.partition(".")[0] in roots else k.removeprefix(prefix): v
-            for k, v in entries.items()
-        }
-    return (
-        entries
-        if any(k.startswith(prefix) for k in entries)
-        else {prefix + k: v for k, v in entries.items()}
+def is_saved_class(model: Any) -> bool:
+    """With another head than the saved one, that head's tensors are rightly missing or left."""
+    return type(model).__name__ in (model.config.architectures or ())
+
+
+def is_in_head(model: Any, key: str) -> bool:
+    return model.base_model is not model and not key.startswith(f"{model.base_model_prefix}.")
+
+
+def renamings(conversions: Iterable[Any]) -> list[Any]:
+    return [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+
+
+def as_in_model(model: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], bool]:
+    """The entries under the model's names, and whether that takes its class's renamings.
+
+    We save the names that a model has in memory, so its own class needs none. Another class may
+    have a head more or less, or be the text part of a model that also sees.
+    """
+    prefix = f"{model.base_model_prefix}."
+    keys, modules = model.state_dict().keys(), dict(model.named_modules())
+
+    def fits(key: str) -> bool:
+        return key in keys or bool((match := _OWNER.match(key)) and match[1] in modules)
+
+    def place(key: str, rules: list[Any]) -> str:
+        for rule in rules:
+            key = rule.rename_source_key(key)[0]
+        return next(filter(fits, (key, key.removeprefix(prefix), prefix + key)), key)
+
+    plain, renamed = (
+        {place(key, rules): entry for key, entry in entries.items()}
+        for rules in ([], renamings(get_model_conversion_mapping(model)))
     )
+    needs_renaming = sum(map(fits, renamed)) > sum(map(fits, plain))
+    return renamed if needs_renaming else plain, needs_renaming
 
 
 def saved_selection(model: Any, entries: dict[str, Entry]) -> Selection:
-    names = {match[1] for key in _as_in_model(model, entries) if (match := _OURS.match(key))}
-    return {
-        name: recipe_for(name, module) if holds_experts(module) else None
-        for name, module in model.named_modules()
-        if name in names and (holds_experts(module) or type(module) is nn.Linear)
-    }
+    saved = {match[1]: entry for key, entry in entries.items() if (match := _OURS.match(key))}
+    selection: Selection = {}
+    for name, module in model.named_modules():
+        if name in saved and holds_experts(module):
+            selection[name] = recipe_for(name, module)
+        elif name in saved and (layout := DENSE.get(type(module))):
+            # A head of another size meets its tripwire, and `ignore_mismatched_sizes` decides.
+            shape = list(layout.matrices("weight", module.weight)[0].shape)
+            if shape == saved[name].shape or not is_in_head(model, name):
+                selection[name] = layout
+    return selection
 
 
 def tripwires(model: nn.Module) -> dict[str, Tensor]:
@@ -84,7 +116,7 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
     """
     keys = []
     for name, module in model.named_modules():
-        if isinstance(module, Int8Linear):
+        if isinstance(module, Int8Dense):
             keys.append(f"{name}.weight")
         elif isinstance(module, Int8Experts):
             if module.shard:
@@ -95,26 +127,33 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
     return {key: torch.zeros(1, dtype=torch.int8, device="cpu") for key in keys}
 
 
+def expect_tripwires(model: Any) -> None:
+    """Keep them out of the load report, in which they have the checkpoint's prefix."""
+    prefix = f"{model.base_model_prefix}."
+    names = "|".join(re.escape(key.removeprefix(prefix)) for key in tripwires(model))
+    _compat.ignore_unexpected(model, f"^(?:{re.escape(prefix)})?(?:{names})$")
+
+
 def check(model: Any, entries: dict[str, Entry]) -> None:
     """Compare a checkpoint with the model whose int8 modules are waiting for it."""
-    entries, expected = _as_in_model(model, entries), model.state_dict()
-    # With another head than the saved one, that head's tensors are rightly missing or left over.
-    is_whole = type(model).__name__ in (model.config.architectures or ())
+    expected, is_whole = model.state_dict(), is_saved_class(model)
     optional = {
         *model.all_tied_weights_keys,
         *model.all_tied_weights_keys.values(),
-        *(model._keys_to_ignore_on_save or ()),
+        *_compat.never_saved(model),
     }
     problems = [
         f"{key} in {entries[key].file} has no place in the model"
-        for key in entries.keys() - expected.keys()
-        if is_whole and _OURS.match(key)
+        for key in sorted(entries.keys() - expected.keys())
+        if is_whole and (match := _OURS.match(key)) and f"{match[1]}.weight" not in expected
     ]
     for key, tensor in expected.items():
         entry, wants_codes = entries.get(key), tensor.dtype is torch.int8
         if entry is None:
-            if key not in optional and (is_whole or key.endswith(".scales") or ".int8." in key):
+            if key not in optional and (is_whole or _OWNER.match(key)):
                 problems.append(f"{key} is missing")
+        elif entry.shape != list(tensor.shape) and is_in_head(model, key) and not _OWNER.match(key):
+            continue  # transformers raises, unless it was told to make that head anew
         elif entry.shape != list(tensor.shape) or wants_codes != (entry.dtype == "I8"):
             wanted = f"{tensor.dtype} {list(tensor.shape)}"
             problems.append(f"{key} in {entry.file} is {entry.dtype} {entry.shape}, not {wanted}")

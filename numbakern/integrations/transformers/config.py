@@ -39,6 +39,10 @@ class Int8Config(QuantizationConfigMixin):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Int8Config) and vars(self) == vars(other)
 
+    def get(self, key: str, default: Any = None) -> Any:
+        """`from_pretrained` takes the one in a `config=` that it is given for a dict."""
+        return self.to_dict().get(key, default)
+
     def to_dict(self) -> dict[str, Any]:
         activation_dtype = self.activation_dtype and "int8"
         return {

@@ -1,6 +1,5 @@
 """transformers' experts modules: recognising what one computes, and running it on our kernels."""
 
-import copy
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,6 +12,7 @@ from ...moe import reference
 from ...moe.activations import ACTIVATIONS
 from ...moe.experts import Experts
 from ...moe.layer import Int8Experts
+from . import _compat
 from .config import METHOD
 
 Quantised = list[tuple[Tensor, Tensor]]  # codes and scales of each matrix in one parameter
@@ -33,6 +33,10 @@ class Recipe:
     activation: str
     limit: float | None
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.first, "down_proj"
+
     def matrices(self, name: str, weight: Tensor) -> list[Tensor]:
         """Views [E, N, K] of the matrices in one of the module's two weights."""
         weight = weight.mT if self.is_transposed else weight
@@ -40,10 +44,19 @@ class Recipe:
 
 
 def holds_experts(module: nn.Module) -> bool:
-    if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
+    if _compat.gate_function(module) and hasattr(module, "is_transposed"):
         return True
     name, shapes = type(module).__name__, [p.dim() for p in module.parameters(recurse=False)]
     return "Expert" in name and not name.endswith("Router") and max(shapes, default=0) >= 2
+
+
+def is_installed(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "int8", None), Int8Experts)
+
+
+def stand_ins(module: nn.Module) -> dict[str, Tensor]:
+    """What `install` has left of the module's parameters: their shapes and dtypes."""
+    return {k: v for k, v in vars(module).items() if isinstance(v, Tensor) and v.is_meta}
 
 
 def recognise(module: Any) -> Recipe:
@@ -51,7 +64,7 @@ def recognise(module: Any) -> Recipe:
 
     Flags prove nothing: several models override `_apply_gate` and leave every flag as it was.
     """
-    if not hasattr(module, "is_transposed"):
+    if not hasattr(module, "is_transposed") or not _compat.gate_function(module):
         raise UnsupportedExpertsError("it does not use transformers' experts interface")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     known = {first, "down_proj"} | (
@@ -59,7 +72,7 @@ def recognise(module: Any) -> Recipe:
     )
     if getattr(module, "has_post_expert_norm", False):
         raise UnsupportedExpertsError("it normalises each expert's output")
-    if odd := known ^ module.state_dict().keys():
+    if odd := known ^ set(stand_ins(module) if is_installed(module) else module.state_dict()):
         raise UnsupportedExpertsError(f"its parameters are not the usual ones: {sorted(odd)}")
     up, down = (getattr(module, name).shape for name in (first, "down_proj"))
     dim, inner = (down[2], down[1]) if module.is_transposed else down[1:]
@@ -83,7 +96,7 @@ def recognise(module: Any) -> Recipe:
         probe = gate.new_empty(len(grid), rows)
         for half, values in zip(layout, (gate, up), strict=False):
             probe[:, half] = values
-        theirs = (module._apply_gate if module.has_gate else module.act_fn)(probe)[
+        theirs = (_compat.gate_function(module) if module.has_gate else module.act_fn)(probe)[
             :, :_COLUMNS
         ].double()
         ours = gate[:, :_COLUMNS].double(), up[:, :_COLUMNS].double() if module.has_gate else None
@@ -118,8 +131,25 @@ def install(
         # The model's initialiser and some forward passes ask these for their shape or dtype.
         setattr(module, name, torch.empty(param.shape, dtype=param.dtype, device="meta"))
     # A config of its own, so that only this module is sent to us, and nothing can send it back.
-    module.config = copy.copy(module.config)
-    module.config._experts_implementation_internal = METHOD
+    module.float_config, module.config = module.config, _compat.with_experts(module.config, METHOD)
+
+
+def uninstall(module: Any, dtype: torch.dtype) -> None:
+    """Give the module float parameters again, with the values that its codes stand for."""
+    recipe, held = recognise(module), module.int8
+    for key, like in stand_ins(module).items():
+        name, value = key.removesuffix("_bias"), torch.empty_like(like, dtype=dtype, device="cpu")
+        numbers, halves = ("13", recipe.halves) if name == recipe.first else ("2", [slice(None)])
+        for number, half in zip(numbers, halves, strict=False):
+            if key != name:
+                value[:, half] = getattr(held, f"bias{number}")
+                continue
+            codes, scales = getattr(held, f"w{number}"), getattr(held, f"scales{number}")
+            rows = (value.mT if recipe.is_transposed else value)[:, half]
+            torch.mul(codes, scales[..., None], out=rows)
+        setattr(module, key, nn.Parameter(value))
+    del module.int8
+    module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:

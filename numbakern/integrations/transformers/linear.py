@@ -5,18 +5,24 @@ would make all of that silently wrong. So here `weight` is a stand-in for the fl
 the model's dtype, gives the right values if something does read it, and refuses to be written.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.pytorch_utils import Conv1D
 
 from ...quantized import linear
+from . import _compat
+from ._compat import tree_leaves, tree_map_only
+
+
+class ReadOnlyError(RuntimeError):
+    """Something has tried to change an int8 weight."""
 
 
 def _refuse_write(*_: Any) -> NoReturn:
-    raise RuntimeError(
+    raise ReadOnlyError(
         "an int8 weight cannot be changed, so an adapter cannot be merged into it; keep it "
         "unmerged, or merge it into the float model and quantise that"
     )
@@ -26,16 +32,13 @@ class ReadOnlyWeight(Tensor):
     """A float tensor that is computed each time that its values are needed."""
 
     _compute: Callable[[], Tensor]
-    _is_hf_initialized = True  # so that transformers does not try to fill it
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, like: Tensor, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Any:
-        self: Any = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=dtype, device=like.device
-        )
+        self = _compat.wrapper_tensor(cls, like, dtype)
         self._compute = compute
-        return self
+        return _compat.mark_loaded(self)  # so that transformers does not try to fill it
 
     def __init__(self, *_: Any) -> None:
         """`__new__` has done it."""
@@ -44,13 +47,8 @@ class ReadOnlyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        given = dict(
-            zip((argument.name for argument in func._schema.arguments), args, strict=False)
-        )
-        for argument in func._schema.arguments:
-            values = tree_leaves((given | (kwargs or {})).get(argument.name))
-            if argument.is_write and any(isinstance(value, cls) for value in values):
-                _refuse_write()
+        if any(isinstance(v, cls) for v in tree_leaves(_compat.written(func, args, kwargs or {}))):
+            _refuse_write()
         args, kwargs = tree_map_only(cls, lambda weight: weight._compute(), (args, kwargs or {}))
         result = func(*args, **kwargs)
         if func.is_view:  # or a write to the view would be lost in silence
@@ -58,16 +56,18 @@ class ReadOnlyWeight(Tensor):
         return result
 
 
-class Int8Linear(linear.Int8Linear, nn.Linear):
+class Int8Dense(linear.Int8Linear):
     """Its state dict is `codes`, `scales` and perhaps `bias`."""
 
     codes: Tensor
     bias: Any
+    ties: Sequence[_compat.Tie] = ()  # those that a head had with the embedding
+    is_transposed = False  # whether `weight` is [in, out]
     _codes_key = "codes"
 
     def __init__(
         self,
-        original: nn.Linear,
+        original: Any,
         codes: Tensor,
         scales: Tensor,
         activation_dtype: torch.dtype | None,
@@ -80,14 +80,16 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
         self.register_parameter("bias", original.bias)
         self.train(original.training)
 
+    def dequantized(self) -> Tensor:
+        weight = (self.codes * self.scales[:, None]).to(self.weight_dtype)
+        return weight.T if self.is_transposed else weight
+
     @property
     def weight(self) -> Tensor:
-        def dequantize() -> Tensor:
-            return (self.codes * self.scales[:, None]).to(self.weight_dtype)
-
         if torch.compiler.is_compiling():  # which drops the work if only the dtype is used
-            return dequantize()
-        return ReadOnlyWeight(self.codes, self.weight_dtype, dequantize)
+            return self.dequantized()
+        like = self.codes.T if self.is_transposed else self.codes
+        return ReadOnlyWeight(like, self.weight_dtype, self.dequantized)
 
     @weight.setter
     def weight(self, _: Tensor) -> None:
@@ -96,3 +98,16 @@ class Int8Linear(linear.Int8Linear, nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(fn, recurse)
+
+
+class Int8Linear(Int8Dense, nn.Linear):
+    """In place of an `nn.Linear`."""
+
+
+class Int8Conv1D(Int8Dense, Conv1D):
+    """In place of GPT-2's kind of linear layer."""
+
+    is_transposed = True
+    nf = property(lambda self: self.out_features)
+    nx = property(lambda self: self.in_features)
+    __repr__ = nn.Module.__repr__

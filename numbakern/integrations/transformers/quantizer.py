@@ -1,6 +1,5 @@
 """The two ways in: transformers' quantiser interface, and `quantize_model`."""
 
-import re
 import warnings
 from typing import Any, TypeVar
 
@@ -11,12 +10,12 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
-from . import checkpoint, surgery
+from . import checkpoint, completeness, floats, surgery
 from .config import METHOD, Int8Config, already_quantised, method_of
-from .experts import Quantised, Recipe
-from .selection import Selection, select, tied_head
+from .experts import Quantised
+from .selection import Layout, Selection, select, tied_head
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 class _QuantizeOnArrival(ConversionOps):
@@ -32,16 +31,15 @@ class _QuantizeOnArrival(ConversionOps):
         results = {}
         for name, value in input_dict.items():
             results[name] = weight = value[0] if isinstance(value, list) else value
-            if name in self.quantizer.awaited:
-                expected = model.get_parameter(name)
-                if weight.shape != expected.shape:
-                    raise ValueError(
-                        f"{name} has shape {list(weight.shape)}, not {list(expected.shape)}"
-                    )
-                self.quantizer.arrived[name] = surgery.quantised(
-                    name, weight, self.quantizer.awaited[name]
-                )
+            if name not in self.quantizer.awaited:
+                continue
+            layout = self.quantizer.awaited[name]
+            if weight.shape == model.get_parameter(name).shape:
+                self.quantizer.arrived[name] = surgery.quantised(name, weight, layout)
                 results[name] = weight.new_zeros(()).expand(weight.shape)
+            else:  # transformers raises, unless it was told to ignore mismatched sizes
+                del self.quantizer.awaited[name]
+                self.quantizer.resized.add(name)
         return results
 
 
@@ -66,8 +64,11 @@ class Int8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Int8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.selection: Selection = {}
-        self.awaited: dict[str, Recipe | None] = {}
+        self.awaited: dict[str, Layout] = {}
         self.arrived: dict[str, Quantised] = {}
+        self.shapes: dict[str, torch.Size] = {}  # of the model's tensors, before loading
+        self.resized: set[str] = set()  # those that have another shape in the checkpoint
+        self.needs_renaming = False
 
     def is_serializable(self) -> bool:
         return True
@@ -86,24 +87,29 @@ class Int8Quantizer(HfQuantizer):
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
         entries, config = checkpoint.contents(checkpoint_files), self.quantization_config
+        if not self.pre_quantized:
+            checkpoint.refuse_quantised(entries)
+        completeness.check_files(model, entries, checkpoint_files or ())
+        entries, self.needs_renaming = checkpoint.as_in_model(model, entries)
         if self.pre_quantized:
-            selection = checkpoint.saved_selection(model, entries)
-            _warn_if_too_large(model, surgery.weight_names(selection))
-            surgery.swap(model, selection, surgery.placeholders, config.activation_dtype)
-            checkpoint.check(model, entries)
-            unwanted = {
-                re.escape(key.partition(".")[2]) + "$" for key in checkpoint.tripwires(model)
-            }
-            model._keys_to_ignore_on_load_unexpected = {
-                *(model._keys_to_ignore_on_load_unexpected or ()),
-                *unwanted,
-            }
-            return
-        checkpoint.refuse_quantised(entries)
-        self.selection = select(model, config)
-        self.awaited = surgery.weight_names(self.selection)
-        _warn_if_too_large(model, self.awaited)
-        self.awaited.pop(f"{tied_head(model)}.weight", None)  # it is quantised from the embedding
+            # A state dict that is passed in memory is not shown to us, so there the config decides.
+            saved = checkpoint.saved_selection(model, entries) if entries else select(model, config)
+            _warn_if_too_large(model, surgery.weight_names(saved))
+            surgery.swap(model, saved, surgery.placeholders, config.activation_dtype)
+            if entries:
+                checkpoint.check(model, entries)
+            checkpoint.expect_tripwires(model)
+        else:
+            self.selection = select(model, config)
+            self.awaited = surgery.weight_names(self.selection)
+            _warn_if_too_large(model, self.awaited)
+            self.awaited.pop(f"{tied_head(model)}.weight", None)  # it comes from the embedding
+        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        self.resized = {
+            key
+            for key, shape in self.shapes.items()
+            if key in entries and entries[key].shape != list(shape)
+        }
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.awaited
@@ -112,25 +118,33 @@ class Int8Quantizer(HfQuantizer):
         return _QuantizeOnArrival(self)
 
     def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
-        return (
-            [] if self.pre_quantized else weight_conversions
-        )  # ours are saved as the model has them
+        if not self.pre_quantized:
+            return weight_conversions
+        return checkpoint.renamings(weight_conversions) if self.needs_renaming else []
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        def source(name: str, weight: Tensor, recipe: Recipe | None) -> Quantised:
-            return self.arrived.pop(name, None) or surgery.quantised(name, weight, recipe)
+        def source(name: str, weight: Tensor, layout: Layout) -> Quantised:
+            return self.arrived.pop(name, None) or surgery.quantised(name, weight, layout)
 
         # A layer that the checkpoint lacks, such as a new head, has yet to be trained.
-        new = {
-            name
-            for name in self.awaited
-            if not getattr(model.get_parameter(name), "_is_hf_initialized", False)
-        }
+        new = completeness.check_loaded(model, self.shapes, self.resized, self.arrived.keys())
         selection = {
-            name: recipe for name, recipe in self.selection.items() if f"{name}.weight" not in new
+            name: layout
+            for name, layout in self.selection.items()
+            if new.isdisjoint(surgery.weight_names({name: layout}))
         }
+        for name in self.arrived:
+            if name.rpartition(".")[0] not in selection:
+                raise ValueError(f"{name} fits the config, but its experts' other weight does not")
         surgery.swap(model, selection, source, self.quantization_config.activation_dtype)
-        self.selection, self.awaited = {}, {}
+        self.selection, self.awaited, self.shapes = {}, {}, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
+        named = (
+            getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        )  # as a config may have it
+        floats.restore_model(model, named or model.dtype)
+        return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         return model.state_dict() | checkpoint.tripwires(model), {}
@@ -139,19 +153,22 @@ class Int8Quantizer(HfQuantizer):
 def quantize_model(model: Model, config: Int8Config | None = None, **options: Any) -> Model:
     """Quantise a transformers model that is in memory, in place, and return it.
 
-    Takes an `Int8Config` or its arguments. Raises ValueError, and changes nothing, if the model is
-    already quantised, has nothing to quantise, or has experts that numbakern cannot compute.
+    Takes an `Int8Config` or its arguments. PEFT's adapters stay in float. Raises ValueError, and
+    changes nothing, if the model is already quantised, has nothing to quantise, or has experts
+    that numbakern cannot compute.
     """
-    if not isinstance(model, PreTrainedModel):
+    base: Any = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+    if not isinstance(base, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, but is a {type(model).__name__}")
     if config is not None and (options or not isinstance(config, Int8Config)):
         raise TypeError("pass an Int8Config as config, or its arguments by name, but not both")
-    if method := method_of(getattr(model.config, "quantization_config", None)):
+    if method := method_of(getattr(base.config, "quantization_config", None)):
         raise already_quantised(method)
     quantizer = Int8Quantizer(config or Int8Config(**options), pre_quantized=False)
-    quantizer.selection = select(model, quantizer.quantization_config)
-    for name in surgery.weight_names(quantizer.selection):
-        weight = model.get_parameter(name).detach()
+    quantizer.selection = select(base, quantizer.quantization_config)
+    names = surgery.weight_names(quantizer.selection)
+    for name in names:
+        weight = base.get_parameter(name).detach()
         if not weight.is_cpu or weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise ValueError(
                 f"{name} is {weight.dtype} on {weight.device}; load it on the CPU, in 16 or 32 bits"
@@ -160,7 +177,7 @@ def quantize_model(model: Model, config: Int8Config | None = None, **options: An
             raise ValueError(
                 f"{name} holds inf or NaN, which int8 cannot; repair the weights first"
             )
-    flags: Any = model
-    flags.is_quantized, flags.quantization_method, flags.hf_quantizer = True, METHOD, quantizer
-    quantizer.postprocess_model(model)
+    completeness.warn_if_never_loaded(base, names)
+    base.is_quantized, base.quantization_method, base.hf_quantizer = True, METHOD, quantizer
+    quantizer.postprocess_model(base)
     return model

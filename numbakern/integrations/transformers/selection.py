@@ -3,15 +3,31 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from . import _compat
 from .config import Int8Config
 from .experts import Recipe, UnsupportedExpertsError, holds_experts, recognise
 
-Selection = dict[str, Recipe | None]  # by module name; None for a linear layer
+
+@dataclass(frozen=True)
+class Dense:
+    """What a `Recipe` is to experts, for a linear layer."""
+
+    is_transposed: bool
+    keys = ("weight",)
+
+    def matrices(self, name: str, weight: Tensor) -> list[Tensor]:
+        return [weight.T if self.is_transposed else weight]
+
+
+DENSE = {nn.Linear: Dense(False), Conv1D: Dense(True)}  # by exact class
+Layout = Recipe | Dense
+Selection = dict[str, Layout]  # by module name
 
 # A router's rounding changes which experts run, and it is too small to be worth any.
 _ROUTER_NAME = re.compile(r"(^|\.)(\w*router|gate|\w+_expert_gate)(\.|$)")
@@ -23,10 +39,18 @@ def _matches(pattern: str, name: str) -> bool:
     return bool(re.search(rf"(^|\.){parts}(\.|$)", name))
 
 
-def _kept_in_float32(model: Any) -> Iterable[str]:
-    for module in model.modules():
-        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
-            yield from getattr(module, attribute, None) or ()
+def _adapted(modules: dict[str, nn.Module]) -> list[str]:
+    """Prefixes of what must stay in float for PEFT's adapters to work and train."""
+    prefixes = []
+    for name, module in modules.items():
+        if not hasattr(module, "adapter_layer_names"):
+            continue
+        children = dict(module.named_children()).keys()
+        if hasattr(module, "parameter_name"):  # it adds to a float parameter in each call
+            prefixes.append(f"{name}.")
+        else:
+            prefixes += [f"{name}.{key}." for key in children - {"base_layer", "original_module"}]
+    return prefixes
 
 
 def tied_head(model: Any) -> str | None:
@@ -57,10 +81,11 @@ def select(model: Any, config: Int8Config) -> Selection:
                 f"modules_to_not_convert has {pattern!r}, which matches no module", stacklevel=2
             )
     # transformers looks for these anywhere in a parameter's name.
-    wide = [re.compile(pattern.replace("*", ".*")) for pattern in set(_kept_in_float32(model))]
+    wide = [re.compile(pattern.replace("*", ".*")) for pattern in _compat.kept_in_float32(model)]
     uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
     ties = getattr(model, "all_tied_weights_keys", {})
     tied, head = {*ties, *ties.values()}, tied_head(model)
+    adapted = tuple(_adapted(modules))
 
     selection: Selection = {}
     for name, module in modules.items():
@@ -69,16 +94,17 @@ def select(model: Any, config: Int8Config) -> Selection:
         }
         if (
             any(_matches(pattern, name) for pattern in config.modules_to_not_convert)
+            or f"{name}.".startswith(adapted)
             or any(pattern.search(key) for pattern in wide for key in weights)
             or (name != head and any(key in tied or uses[id(p)] > 1 for key, p in weights.items()))
         ):
             continue
         if holds_experts(module):
             selection[name] = recipe_for(name, module)
-        elif config.linears and type(module) is nn.Linear and weights and module.weight.numel():
-            parent = type(modules[name.rpartition(".")[0]]).__name__
+        elif config.linears and type(module) in DENSE and any(map(Tensor.numel, weights.values())):
+            parent = type(modules[name.removesuffix(".base_layer").rpartition(".")[0]]).__name__
             if not _ROUTER_NAME.search(name) and not _ROUTER_CLASS.search(parent):
-                selection[name] = None
+                selection[name] = DENSE[type(module)]
     if not selection:
         raise ValueError(
             f"nothing in this {type(model).__name__} can be quantised: it has no fused experts"

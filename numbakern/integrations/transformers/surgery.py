@@ -7,32 +7,25 @@ import torch
 from torch import Tensor
 
 from ...quantized.weights import quantize
-from . import experts
+from .._compat import move_hooks
+from . import _compat, experts
 from .experts import Quantised, Recipe
-from .linear import Int8Linear
-from .selection import Selection, tied_head
+from .linear import Int8Conv1D, Int8Linear
+from .selection import Layout, Selection, tied_head
 
 
-def weight_names(selection: Selection) -> dict[str, Recipe | None]:
-    """The parameters that `selection` replaces by codes, each with its module's recipe."""
-    return {
-        f"{name}.{key}": recipe
-        for name, recipe in selection.items()
-        for key in ((recipe.first, "down_proj") if recipe else ("weight",))
-    }
+def weight_names(selection: Selection) -> dict[str, Layout]:
+    """The parameters that `selection` replaces by codes, each with its module's layout."""
+    return {f"{name}.{key}": layout for name, layout in selection.items() for key in layout.keys}
 
 
-def _matrices(name: str, weight: Tensor, recipe: Recipe | None) -> list[Tensor]:
-    return recipe.matrices(name.rpartition(".")[2], weight) if recipe else [weight]
+def quantised(name: str, weight: Tensor, layout: Layout) -> Quantised:
+    return [quantize(matrix, name) for matrix in layout.matrices(name.rpartition(".")[2], weight)]
 
 
-def quantised(name: str, weight: Tensor, recipe: Recipe | None) -> Quantised:
-    return [quantize(matrix, name) for matrix in _matrices(name, weight, recipe)]
-
-
-def placeholders(name: str, weight: Tensor, recipe: Recipe | None) -> Quantised:
+def placeholders(name: str, weight: Tensor, layout: Layout) -> Quantised:
     """What `quantised` would give, without memory, for a checkpoint to fill."""
-    shapes = [matrix.shape for matrix in _matrices(name, weight, recipe)]
+    shapes = [matrix.shape for matrix in layout.matrices(name.rpartition(".")[2], weight)]
     with torch.device("meta"):
         return [
             (torch.empty(s, dtype=torch.int8), torch.empty(s[:-1], dtype=torch.float32))
@@ -40,36 +33,26 @@ def placeholders(name: str, weight: Tensor, recipe: Recipe | None) -> Quantised:
         ]
 
 
-def _untie(model: Any, key: str) -> None:
-    """The config keeps `tie_word_embeddings`, on which some models' maths depends."""
-    for prefix, module in model.named_modules():
-        local = key.removeprefix(f"{prefix}.") if prefix else key
-        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
-            if isinstance(ties := getattr(module, attribute, None), dict) and local in ties:
-                setattr(module, attribute, {k: v for k, v in ties.items() if k != local})
-
-
 def swap(
     model: Any,
     selection: Selection,
-    source: Callable[[str, Tensor, Recipe | None], Quantised],
+    source: Callable[[str, Tensor, Layout], Quantised],
     activation_dtype: torch.dtype | None,
 ) -> None:
     """One module at a time, so that each float weight is freed before the next is quantised."""
     head = tied_head(model)
-    for name, recipe in selection.items():
+    for name, layout in selection.items():
         module = model.get_submodule(name)
-        weights = {
-            key: source(key, model.get_parameter(key), recipe)
-            for key in weight_names({name: recipe})
-        }
-        if recipe:
-            experts.install(module, recipe, list(weights.values()), activation_dtype)
-        else:
-            model.set_submodule(
-                name, Int8Linear(module, *weights[f"{name}.weight"][0], activation_dtype)
-            )
+        weights = [
+            source(key, model.get_parameter(key), layout) for key in weight_names({name: layout})
+        ]
+        if isinstance(layout, Recipe):
+            experts.install(module, layout, weights, activation_dtype)
+            continue
+        kind = Int8Conv1D if layout.is_transposed else Int8Linear
+        model.set_submodule(name, layer := kind(module, *weights[0][0], activation_dtype))
+        move_hooks(module, layer)
         if name == head:
-            _untie(model, f"{name}.weight")
-    # transformers would undo its renaming and merging when saving, which only fits float weights.
-    model._weight_conversions = []
+            # The config keeps `tie_word_embeddings`, on which some models' maths depends.
+            layer.ties = _compat.untie(model, f"{name}.weight")
+    _compat.save_names_as_they_are(model)

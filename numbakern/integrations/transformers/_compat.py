@@ -1,0 +1,188 @@
+"""The private names of transformers, PEFT and torch that this package uses.
+
+If one moves, the result is an error or a slower path. The hooks that `HfQuantizer` documents for
+its subclasses stay in `quantizer.py`.
+"""
+
+import copy
+import importlib
+import warnings
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import initialization
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_LOADED = "_is_hf_initialized"
+_IN_PEFT = (
+    ("tuners.tuners_utils.BaseTuner", "inject_adapter"),
+    ("utils.ModulesToSaveWrapper", "update"),
+    ("peft_model", "load_peft_weights"),
+)
+
+
+def moved(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"transformers {transformers.__version__} no longer has {name}, which numbakern needs; "
+        "upgrade numbakern, or install an older transformers"
+    )
+
+
+def wrapper_tensor(kind: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
+    return Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=dtype, device=like.device
+    )
+
+
+def written(operator: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that the operator writes to."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return [given.get(argument.name) for argument in declared if argument.is_write]
+
+
+def mark_loaded(tensor: Tensor) -> Tensor:
+    setattr(tensor, _LOADED, True)
+    return tensor
+
+
+def is_loaded(tensor: Tensor) -> bool:
+    """Whether `from_pretrained` took it from the checkpoint."""
+    return getattr(tensor, _LOADED, False)
+
+
+def check_loaded_mark() -> None:
+    if not initialization.zeros_(mark_loaded(torch.ones(1, device="cpu"))).item():
+        raise moved(_LOADED)
+
+
+def gate_function(experts: nn.Module) -> Any:
+    """None makes the experts unsupported."""
+    return getattr(experts, "_apply_gate", None)
+
+
+def with_experts(config: Any, implementation: str) -> Any:
+    """A copy of `config` that names another implementation of experts."""
+    config = copy.copy(config)
+    config._experts_implementation_internal = implementation  # the setter writes to sub-configs
+    if getattr(config, "_experts_implementation", None) != implementation:
+        raise moved("_experts_implementation_internal")
+    return config
+
+
+def _setting(model: Any, name: str) -> Any:
+    if not hasattr(model, name):
+        raise moved(name)
+    return getattr(model, name) or ()
+
+
+def kept_in_float32(model: Any) -> set[str]:
+    return {
+        pattern
+        for module in model.modules()
+        if isinstance(module, transformers.PreTrainedModel)
+        for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for pattern in _setting(module, name)
+    }
+
+
+def never_saved(model: Any) -> Iterable[str]:
+    return _setting(model, "_keys_to_ignore_on_save")
+
+
+def may_be_missing(model: Any) -> Iterable[str]:
+    """Patterns."""
+    return _setting(model, "_keys_to_ignore_on_load_missing")
+
+
+def ignore_unexpected(model: Any, pattern: str) -> None:
+    name = "_keys_to_ignore_on_load_unexpected"
+    setattr(model, name, {*_setting(model, name), pattern})
+
+
+def save_names_as_they_are(model: Any) -> None:
+    """transformers would undo its renaming and merging, which only fits float weights."""
+    model._weight_conversions = []
+
+
+def mark_float(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            vars(module.config).pop("_is_quantized", None)
+
+
+class Tie(NamedTuple):
+    """An entry in one of a module's tables of tied weights."""
+
+    module: str
+    table: str
+    target: str
+    source: str
+
+
+def untie(model: Any, key: str) -> list[Tie]:
+    _setting(model, "_tied_weights_keys")
+    removed = []
+    for prefix, module in model.named_modules():
+        local = key.removeprefix(f"{prefix}.") if prefix else key
+        for table in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if isinstance(ties := getattr(module, table, None), dict) and local in ties:
+                removed.append(Tie(prefix, table, local, ties[local]))
+                setattr(module, table, {k: v for k, v in ties.items() if k != local})
+    return removed
+
+
+def retie(model: Any, ties: Iterable[Tie]) -> None:
+    for tie in ties:
+        module = model.get_submodule(tie.module)
+        setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
+        model.tie_weights()
+
+
+def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bool:
+    """Whether `stand_in` now takes the place of the Trainer's clipping. None puts that back."""
+    vars(trainer).pop("_clip_grad_norm", None)
+    if stand_in is None or not hasattr(trainer, "_clip_grad_norm"):
+        return False
+    trainer._clip_grad_norm = stand_in
+    return True
+
+
+def _warn_of_peft(name: str) -> None:
+    warnings.warn(
+        f"this PEFT has no {name}, so adapters may miss parts of an int8 model; upgrade PEFT and "
+        "numbakern",
+        stacklevel=3,
+    )
+
+
+def wrap_in_peft(*decorators: Callable[[Any], Any]) -> None:
+    """Wrap the functions that inject an adapter, copy a module to save, and read an adapter."""
+    try:
+        peft = importlib.import_module("peft")
+    except ImportError:  # then nothing can use it
+        return
+    for (path, name), decorator in zip(_IN_PEFT, decorators, strict=True):
+        try:
+            owner = attrgetter(path)(peft)
+            setattr(owner, name, decorator(getattr(owner, name)))
+        except AttributeError:
+            _warn_of_peft(f"{path}.{name}")
+
+
+def resolve_targets(config: Any, model: nn.Module) -> None:
+    """Let PEFT turn those of `target_modules` that mean experts into `target_parameters`."""
+    try:
+        utils = importlib.import_module("peft.utils.transformers_weight_conversion")
+        convert = utils.convert_peft_config_for_transformers
+    except (ImportError, AttributeError):
+        _warn_of_peft("convert_peft_config_for_transformers")
+    else:
+        convert(config, model=model, conversions=None)

@@ -1,0 +1,124 @@
+"""PEFT's adapters do what they do on the float model, or are refused before any training."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
+
+from numbakern import Int8Linear
+from numbakern.integrations.transformers import quantize_model
+from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_config, tiny_model
+
+
+def adapted(model, **options):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q_proj"]} | options))
+
+
+def trainable(model):
+    return {name: param.shape for name, param in model.named_parameters() if param.requires_grad}
+
+
+def trained(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(TOKENS).logits.square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def classifier():
+    torch.manual_seed(0)
+    return AutoModelForSequenceClassification.from_config(tiny_config("llama")).eval()
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (classifier, {"task_type": "SEQ_CLS"}),
+        (lambda: tiny_model("llama"), {"modules_to_save": ["lm_head"]}),
+        (lambda: tiny_model("llama", tie_word_embeddings=True), {"modules_to_save": ["lm_head"]}),
+        (lambda: tiny_model("mixtral"), {"modules_to_save": ["mlp"]}),
+        (lambda: tiny_model("gpt2"), {"target_modules": ["c_attn"], "modules_to_save": ["c_fc"]}),
+    ],
+    ids=["score", "head", "tied head", "experts", "Conv1D"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_modules_to_save_train_and_load(build, options, tmp_path):
+    theirs = trained(adapted(rounded(build()), **options))
+    ours = trained(adapted(quantize_model(build()), **options))
+    assert trainable(ours) == trainable(theirs)
+    routing = {}
+    expected = outputs(theirs, routing)
+    assert distance(outputs(ours, routing), expected) < 1e-4
+    for model in (theirs, ours):
+        model.save_pretrained(tmp_path)
+        again = peft.PeftModel.from_pretrained(quantize_model(build()), tmp_path)
+        assert distance(outputs(again, routing), expected) < 1e-4
+
+
+def test_an_adapter_whose_saved_head_is_int8_loads(tmp_path):
+    model = adapted(quantize_model(classifier()), task_type="SEQ_CLS")
+    model.save_pretrained(tmp_path)
+    file, name = tmp_path / "adapter_model.safetensors", "base_model.model.score"
+    tensors = {k: v.clone() for k, v in load_file(file).items() if k != f"{name}.weight"}
+    save_file(tensors | model.score.original_module.state_dict(prefix=f"{name}."), file)
+    again = peft.PeftModel.from_pretrained(quantize_model(classifier()), tmp_path)
+    assert torch.equal(outputs(again), outputs(model))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj", "down_proj"]},
+        {"target_modules": r".*\.(q|down)_proj"},
+        {"target_parameters": ["mlp.experts.gate_up_proj"]},
+        {"target_parameters": ["v_proj.weight"]},
+    ],
+)
+def test_adapters_on_int8_parameters_are_refused(options, tmp_path):
+    adapted(tiny_model("qwen3_moe"), **options).save_pretrained(tmp_path)
+    model = quantize_model(tiny_model("qwen3_moe"))
+    before = trainable(model), str(model), outputs(model).tolist()
+    for attempt in (
+        lambda: adapted(model, **options),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: model.load_adapter(str(tmp_path)),
+    ):
+        with pytest.raises(ValueError, match=r"_proj.*, which is int8.*modules_to_not_convert"):
+            attempt()
+    assert (trainable(model), str(model), outputs(model).tolist()) == before
+
+
+def test_experts_left_in_float_take_adapters():
+    model = quantize_model(tiny_model("qwen3_moe"), modules_to_not_convert=["experts"])
+    theirs = adapted(tiny_model("qwen3_moe"), target_modules="all-linear")
+    assert trainable(adapted(model, target_modules="all-linear")) == trainable(theirs)
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_an_initialisation_that_rewrites_weights_is_named(start):
+    with pytest.raises(RuntimeError, match=f"init_lora_weights='{start}' rewrites"):
+        adapted(quantize_model(tiny_model("llama")), init_lora_weights=start)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": "all-linear"}, {"use_dora": True}],
+)
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_quantize_model_leaves_adapters_float_and_trainable(options, is_wrapped):
+    model = adapted(tiny_model("qwen3_moe"), **options)
+    before, routing = trainable(model), {}
+    original = outputs(model, routing)
+    quantize_model(model if is_wrapped else model.get_base_model())
+    assert trainable(model) == before
+    assert isinstance(
+        model.base_model.model.model.layers[0].self_attn.q_proj.base_layer, Int8Linear
+    )
+    assert distance(outputs(model, routing).flatten(), original.flatten()) < 0.06
+    trained(model)
+    assert all(model.get_parameter(name).grad is not None for name in before)

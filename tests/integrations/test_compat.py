@@ -1,0 +1,77 @@
+"""Each private name that the integrations use is still there, and its loss is never silent."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, Trainer, initialization
+
+from numbakern.integrations.transformers import Int8Config, _compat, quantize_model
+from tests.tiny_models import tiny_model
+
+
+def test_transformers_marks_the_tensors_that_it_loads(tmp_path):
+    (model := tiny_model("llama")).save_pretrained(tmp_path)
+    assert not any(map(_compat.is_loaded, model.parameters()))
+    assert all(map(_compat.is_loaded, AutoModelForCausalLM.from_pretrained(tmp_path).parameters()))
+
+
+def test_a_renamed_mark_is_an_error(tmp_path, monkeypatch):
+    tiny_model("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(initialization, "zeros_", torch.nn.init.zeros_)  # which ignores it
+    with pytest.raises(RuntimeError, match="no longer has _is_hf_initialized"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=Int8Config())
+
+
+def test_transformers_has_its_settings():
+    model = tiny_model("deepseek_v3")
+    assert "e_score_correction_bias" in _compat.kept_in_float32(model)
+    assert not _compat.never_saved(model)
+    assert not _compat.may_be_missing(model)
+    assert callable(_compat.gate_function(model.model.layers[1].mlp.experts))
+    assert _compat.with_experts(model.config, "eager") is not model.config
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        _compat.never_saved,
+        _compat.may_be_missing,
+        lambda model: _compat.ignore_unexpected(model, "name"),
+        lambda model: _compat.untie(model, "name"),
+        lambda model: _compat.with_experts(model, "eager"),
+    ],
+)
+def test_a_lost_setting_is_an_error(use):
+    with pytest.raises(RuntimeError, match="no longer has _"):
+        use(torch.nn.Module())
+
+
+def test_transformers_keeps_its_conversions_and_its_flag_where_we_reset_them(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model._weight_conversions
+    assert quantize_model(model).config._is_quantized
+
+
+def test_the_trainer_clips_where_we_step_in():
+    assert _compat.replace_clipping(Trainer.__new__(Trainer), torch.zeros)
+    assert not _compat.replace_clipping(torch.nn.Module(), torch.zeros)
+
+
+def test_torch_says_which_arguments_are_written():
+    x, y = torch.ones(1), torch.ones(1)
+    assert _compat.written(torch.ops.aten.add_.Tensor, (x, y), {})[0] is x
+    assert _compat.written(torch.ops.aten.add.out, (x, x), {"out": y})[0] is y
+    assert _compat.written(torch.ops.aten.add.Tensor, (x, y), {}) == []
+
+
+@pytest.mark.filterwarnings("error:this PEFT has no")
+def test_peft_has_what_we_wrap_and_a_loss_is_announced(monkeypatch):
+    config = peft.LoraConfig(target_modules=["w2"])
+    _compat.resolve_targets(config, tiny_model("mixtral"))
+    assert config.target_parameters == {"down_proj"}
+    unchanged = [lambda function: function] * 3
+    _compat.wrap_in_peft(*unchanged)
+    monkeypatch.delattr(peft.utils, "ModulesToSaveWrapper")
+    with pytest.warns(UserWarning, match="no utils.ModulesToSaveWrapper.update"):
+        _compat.wrap_in_peft(*unchanged)

@@ -24,9 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nnumbakern: interrupted", file=sys.stderr)
         return 130
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except Exception as error:
         if os.environ.get("NUMBAKERN_TRACEBACK"):
             raise
-        print(f"numbakern: {error}", file=sys.stderr)
+        is_plain = isinstance(error, (OSError, ValueError, RuntimeError, ImportError))
+        message = str(error) if is_plain else f"{type(error).__name__}: {error}"
+        print("numbakern:", *map(str.strip, filter(None, message.splitlines())), file=sys.stderr)
         return 1
     return 0

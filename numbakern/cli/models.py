@@ -1,10 +1,13 @@
 """What the commands that take a model share."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from . import folders
 
 
 def positive(text: str) -> int:
@@ -26,31 +29,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(arguments: argparse.Namespace, dtype: str = "auto") -> Any:
-    """The model in int8: quantised while loading, unless it was saved so."""
-    from ..integrations.transformers import Int8Config  # first, since it checks transformers
+def config(name: str) -> Any:
+    """The model's config, once it is known to be readable and of a size that can be built."""
+    from ..integrations.transformers import checkpoint  # first, since it checks transformers
 
     import transformers  # isort: skip
 
-    path = Path(arguments.model)
-    if (path.exists() or arguments.model.startswith((".", "/"))) and not (
-        path / "config.json"
-    ).is_file():
-        raise FileNotFoundError(
-            f"{path} is not a folder with a config.json; give a model's folder or hub name"
-        )
-    saved = getattr(
-        transformers.AutoConfig.from_pretrained(arguments.model), "quantization_config", None
-    )
+    if Path(name).exists() or name.startswith((".", "/")):
+        folders.check_settings(Path(name))
+    values, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    entries = checkpoint.contents(Path(name).glob("model*.safetensors"))
+    folders.check_counts(values, [entry.shape for entry in entries.values()])
+    try:
+        return transformers.AutoConfig.from_pretrained(name)
+    except Exception as error:  # its validators have classes of their own
+        raise ValueError(f"cannot use the config.json of {name}: {error}") from error
+
+
+def load(arguments: argparse.Namespace, config: Any, dtype: str = "auto") -> Any:
+    """The model in int8: quantised while loading, unless it was saved so."""
+    import transformers
+
+    from ..integrations.transformers import Int8Config, completeness
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    saved = getattr(config, "quantization_config", None)
     if saved and (arguments.experts_only or arguments.skip):
         raise ValueError(
             f"{arguments.model} is quantised already, so --experts-only and --skip cannot apply"
         )
     int8 = arguments.int8_activations or (saved or {}).get("activation_dtype") == "int8"
-    config = Int8Config(not arguments.experts_only, torch.int8 if int8 else None, arguments.skip)
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, quantization_config=config, dtype=dtype
+    options = Int8Config(not arguments.experts_only, torch.int8 if int8 else None, arguments.skip)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, quantization_config=options, dtype=dtype, output_loading_info=True
     )
+    completeness.refuse_missing(report["missing_keys"])  # a new head too: nothing will train it
+    return model
 
 
 def tokenizer(name: str) -> Any:

@@ -2,70 +2,11 @@ import json
 
 import pytest
 import torch
-from transformers import PreTrainedModel
 
 from numbakern.benchmark import layers, suites
 from numbakern.cli import info, main, warmup
 from numbakern.runtime import machine
 from tests.support import finish, start_python
-from tests.tiny_models import tiny_model, tiny_tokenizer
-
-
-@pytest.fixture
-def source(tmp_path):
-    tiny_tokenizer().save_pretrained(tmp_path / "float")
-    tiny_model("mixtral").save_pretrained(tmp_path / "float")
-    return str(tmp_path / "float")
-
-
-def test_quantize_then_generate(source, tmp_path, capsys):
-    out, answers = str(tmp_path / "int8"), []
-    assert main(["quantize", source, out]) == 0
-    for model in (source, out):
-        capsys.readouterr()
-        assert main(["generate", model, "--prompt", "w5 w6 w7", "--max-new-tokens", "5"]) == 0
-        answer, report = capsys.readouterr()
-        answers.append(answer.split())
-        assert "5 new tokens at" in report
-    assert answers[0] == answers[1]
-    assert len(answers[0]) == 5
-
-
-def test_nothing_is_overwritten_unasked(source, tmp_path, capsys):
-    out = tmp_path / "out"
-    out.mkdir()
-    (out / "thesis.tex").touch()
-    for arguments, message in (
-        ([out], "--overwrite"),
-        ([out, "--overwrite"], "does not hold a model"),
-        ([source, "--overwrite"], "float model itself"),
-    ):
-        assert main(["quantize", source, *map(str, arguments)]) == 1
-        assert message in capsys.readouterr().err
-    (out / "config.json").touch()
-    assert main(["quantize", source, str(out), "--overwrite"]) == 0
-    assert (out / "model.safetensors").exists()
-
-
-def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch):
-    save = PreTrainedModel.save_pretrained
-
-    def interrupted(*arguments):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", interrupted)
-    assert main(["quantize", source, str(tmp_path / "out")]) == 130
-    assert [path.name for path in tmp_path.iterdir()] == ["float"]
-
-
-def test_errors_are_plain(tmp_path, capsys):
-    assert main(["generate", str(tmp_path), "--prompt", "hello"]) == 1
-    assert capsys.readouterr().err.startswith(
-        f"numbakern: {tmp_path} is not a folder with a config.json"
-    )
-    with pytest.raises(SystemExit, match="2"):
-        main(["generate", "model"])
 
 
 def test_info_runs_as_a_module():

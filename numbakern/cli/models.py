@@ -38,7 +38,8 @@ def config(name: str) -> Any:
     if Path(name).exists() or name.startswith((".", "/")):
         folders.check_settings(Path(name))
     values, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    entries = checkpoint.contents(Path(name).glob("model*.safetensors"))
+    files = [*Path(name).glob("model.safetensors")] or Path(name).glob("model*-of-*.safetensors")
+    entries = checkpoint.contents(files)
     folders.check_counts(values, [entry.shape for entry in entries.values()])
     try:
         return transformers.AutoConfig.from_pretrained(name)

@@ -93,6 +93,15 @@ def test_adapters_on_int8_parameters_are_refused(options, tmp_path):
     assert (trainable(model), str(model), outputs(model).tolist()) == before
 
 
+def test_after_a_refusal_another_adapter_can_be_added():
+    model, theirs = quantize_model(tiny_model("qwen3_moe")), tiny_model("qwen3_moe")
+    with pytest.raises(ValueError, match="which is int8"):
+        model.add_adapter(peft.LoraConfig(target_modules="all-linear"))
+    for one in (model, theirs):
+        one.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    assert trainable(model) == trainable(theirs)
+
+
 def test_experts_left_in_float_take_adapters():
     model = quantize_model(tiny_model("qwen3_moe"), modules_to_not_convert=["experts"])
     theirs = adapted(tiny_model("qwen3_moe"), target_modules="all-linear")

@@ -260,6 +260,13 @@ def test_the_count_and_dequantize_give_the_float_model(model_type, tied, tmp_pat
         assert distance(outputs(again, routing), expected) < 1e-4
 
 
+@pytest.mark.filterwarnings("error:quantising")
+def test_a_dequantized_model_takes_a_dtype_and_can_be_quantised_again(saved):
+    model = load(saved).dequantize(torch.float32)
+    assert {param.dtype for param in model.parameters()} == {torch.float32}
+    assert quantised_names(quantize_model(model)) == quantised_names(load(saved))
+
+
 def test_gpt2_shrinks():
     model = tiny_model("gpt2")
     before = model.get_memory_footprint()

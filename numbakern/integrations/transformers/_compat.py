@@ -155,6 +155,12 @@ def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bo
     return True
 
 
+def forget_first_adapter(model: nn.Module) -> None:
+    """`add_adapter` sets this before it is refused, and could then not be called again."""
+    if not hasattr(model, "peft_config"):
+        vars(model).pop("_hf_peft_config_loaded", None)
+
+
 def _warn_of_peft(name: str) -> None:
     warnings.warn(
         f"this PEFT has no {name}, so adapters may miss parts of an int8 model; upgrade PEFT and "

@@ -55,11 +55,15 @@ def _checking_targets(inject: Any) -> Any:
     @wraps(inject)
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         config = self.peft_config[adapter_name]
-        if any(map(floats.is_int8, model.modules())):
-            _refuse_int8_parameters(model, config)
-        try:
+        if not any(map(floats.is_int8, model.modules())):
             return inject(self, model, adapter_name, *args, **kwargs)
-        except ReadOnlyError:
+        try:
+            _refuse_int8_parameters(model, config)
+            return inject(self, model, adapter_name, *args, **kwargs)
+        except (ValueError, ReadOnlyError) as error:
+            _compat.forget_first_adapter(model)
+            if not isinstance(error, ReadOnlyError):
+                raise
             start = getattr(config, "init_lora_weights", None)
             cause = f"init_lora_weights={start!r}" if start else type(config).__name__
             raise ReadOnlyError(

@@ -106,7 +106,7 @@ def check_loaded(
 
 def warn_if_never_loaded(model: Any, names: Iterable[str]) -> None:
     """Only a warning, since a model in memory may have been trained after it was loaded."""
-    if not any(map(_compat.is_loaded, model.parameters())):
+    if not any(map(_compat.is_loaded, model.parameters())):  # it has no checkpoint
         return
     unloaded = [name for name in names if not _compat.is_loaded(model.get_parameter(name))]
     if keys := [key for key in unloaded if _is_needed(model, key)]:

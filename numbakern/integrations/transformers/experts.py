@@ -147,7 +147,7 @@ def uninstall(module: Any, dtype: torch.dtype) -> None:
             codes, scales = getattr(held, f"w{number}"), getattr(held, f"scales{number}")
             rows = (value.mT if recipe.is_transposed else value)[:, half]
             torch.mul(codes, scales[..., None], out=rows)
-        setattr(module, key, nn.Parameter(value))
+        setattr(module, key, _compat.mark_loaded(nn.Parameter(value)))
     del module.int8
     module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))
 

@@ -23,6 +23,7 @@ def _float_layer(layer: Int8Dense, dtype: torch.dtype) -> nn.Module:
         new = Conv1D(*sizes[::-1]) if layer.is_transposed else nn.Linear(*sizes)
     weight = layer.codes * layer.scales[:, None]
     new.weight = nn.Parameter((weight.T if layer.is_transposed else weight).to(dtype).contiguous())
+    _compat.mark_loaded(new.weight)
     new.bias = layer.bias
     move_hooks(layer, new)
     return new.train(layer.training)

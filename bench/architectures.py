@@ -109,6 +109,8 @@ def verdict(model: torch.nn.Module) -> str:
         loaded = type(model).from_pretrained(f"{folder}/float", quantization_config=config)
         loaded.save_pretrained(f"{folder}/int8")
         again = type(model).from_pretrained(f"{folder}/int8")
+        for param in (*loaded.parameters(), *again.parameters()):
+            param.data = param.data.clone()  # torch's float sums depend on a file's alignment
         results = [outputs(m, routing) for m in (quantize_model(model, config), loaded, again)]
     errors = [distance(result, expected) for result in results]
     if not max(errors) < 1e-4 or not torch.equal(results[1], results[2]):

@@ -63,8 +63,18 @@ def load(arguments: argparse.Namespace, config: Any, dtype: str = "auto") -> Any
     int8 = arguments.int8_activations or (saved or {}).get("activation_dtype") == "int8"
     options = Int8Config(not arguments.experts_only, torch.int8 if int8 else None, arguments.skip)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, quantization_config=options, dtype=dtype, output_loading_info=True
+        arguments.model,
+        quantization_config=options,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # its own error speaks only of this argument
     )
+    if report["mismatched_keys"]:
+        key, found, wanted = min(report["mismatched_keys"])
+        raise ValueError(
+            f"{key} is {list(found)} in the checkpoint, but {list(wanted)} by config.json; "
+            "correct the sizes there"
+        )
     completeness.refuse_missing(report["missing_keys"])  # a new head too: nothing will train it
     return model
 

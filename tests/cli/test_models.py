@@ -139,6 +139,8 @@ def test_missing_tensors_are_named(tmp_path, source, refusals):
     ("key", "value", "message"),
     [
         ("hidden_size", "64", "'hidden_size' expected int"),
+        ("hidden_size", 128, "is [160, 64] in the checkpoint, but [160, 128]"),
+        ("intermediate_size", 50, "down_proj is [8, 64, 48] in the checkpoint"),
         ("num_hidden_layers", 10**12, "num_hidden_layers is 1000000000000"),
         ("num_local_experts", 10**7, "num_local_experts is 10000000"),
         ("vocab_size", 10**10, "would be [10000000000, 64]"),

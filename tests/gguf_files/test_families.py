@@ -1,0 +1,160 @@
+"""A file gives back the model that it was made from."""
+
+import gguf
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from numbakern.integrations.gguf import Experts, Matrix, empty_model, read, reference_model
+from numbakern.integrations.gguf.stored import can_decode
+from tests.tiny_gguf import FAMILIES, converted, original, tiny_gguf, worst_error, write
+
+ROUNDING = 1e-5  # of fp32, over two layers
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+VARIANTS = {
+    "llama3": ("llama", {"rope_parameters": LLAMA3}),
+    "other divisors": ("llama", {"rope_parameters": LLAMA3 | {"high_freq_factor": 64.0}}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.5}}),
+    "yarn": ("qwen3", {"rope_parameters": YARN | {"beta_fast": 64.0, "beta_slow": 2.0}}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "tied": ("qwen2", {"tie_word_embeddings": True}),
+    "window": ("mistral", {"sliding_window": 4}),
+    "clipping": ("olmoe", {"clip_qkv": 0.5}),
+}
+CASES = {family: (family, {}) for family in FAMILIES} | VARIANTS
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_are_the_originals_also_after_saving(case, tmp_path):
+    family, changes = CASES[case]
+    expected = original(family, **changes)
+    model = reference_model(read(write(tmp_path / "a.gguf", converted(expected))))
+    assert worst_error(model, expected) < ROUNDING
+    # A short text hardly shows the slow frequencies.
+    frequencies = [each.model.rotary_emb.inv_freq for each in (model, expected)]
+    torch.testing.assert_close(*frequencies, rtol=ROUNDING, atol=0)
+    model.save_pretrained(tmp_path)
+    assert worst_error(AutoModelForCausalLM.from_pretrained(tmp_path), expected) < ROUNDING
+
+
+def test_llama3_scaling_gets_its_usual_settings(tmp_path):
+    path = tiny_gguf(tmp_path / "a.gguf", rope_parameters=LLAMA3)
+    assert read(path).config.rope_parameters == LLAMA3
+
+
+def test_no_output_tensor_means_a_tied_head(tmp_path):
+    checkpoint = read(tiny_gguf(tmp_path / "a.gguf", tie_word_embeddings=True))
+    model = reference_model(checkpoint)
+    assert "lm_head.weight" not in checkpoint.tensors
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("layout", ["a tensor for each expert", "gate and up in one"])
+def test_other_layouts_of_experts(layout, tmp_path):
+    expected = original("mixtral")
+    _, tensors = contents = converted(expected)
+    for stem in ("blk.0.ffn", "blk.1.ffn"):
+        if layout == "gate and up in one":
+            halves = [tensors.pop(f"{stem}_{part}_exps.weight") for part in ("gate", "up")]
+            tensors[f"{stem}_gate_up_exps.weight"] = torch.cat(halves, dim=1)
+            continue
+        for part in ("gate", "up", "down"):
+            for expert, matrix in enumerate(tensors.pop(f"{stem}_{part}_exps.weight")):
+                tensors[f"{stem}_{part}.{expert}.weight"] = matrix
+    checkpoint = read(write(tmp_path / "a.gguf", contents))
+    views = checkpoint.tensors["model.layers.1.mlp.experts"].up.views
+    assert [(view.shape, view.is_contiguous()) for view in views] == [((96, 64 * 4), True)] * 4
+    assert worst_error(reference_model(checkpoint), expected) < ROUNDING
+
+
+def test_each_kind_of_weight_is_described(tmp_path):
+    def types(name):
+        return "Q8_0" if "down" in name else "MXFP4" if "exps" in name else "Q5_0"
+
+    tensors = read(tiny_gguf(tmp_path / "a.gguf", "gpt_oss", types)).tensors
+    experts, head = tensors["model.layers.0.mlp.experts"], tensors["lm_head.weight"]
+    assert (type(experts), type(head)) == (Experts, Matrix)
+    assert [(stack.type, stack.shape, stack.views[0].shape) for stack in experts[:3]] == [
+        ("MXFP4", (4, 96, 64), (4, 96, 2 * 17)),
+        ("MXFP4", (4, 96, 64), (4, 96, 2 * 17)),
+        ("Q8_0", (4, 64, 96), (4, 64, 3 * 34)),
+    ]
+    assert [bias.shape for bias in experts[3:]] == [(4, 96), (4, 96), (4, 64)]
+    assert (head.type, head.shape, head.data.shape) == ("Q5_0", (320, 64), (320, 2 * 22))
+    assert (head.data.dtype, head.row_order, head.column_order) == (torch.uint8, None, None)
+    assert tensors["model.layers.0.mlp.router.weight"].dtype is torch.float32
+
+
+@pytest.mark.parametrize("kind", [k.name for k in gguf.GGMLQuantizationType if can_decode(k)])
+def test_every_type_is_found_where_the_gguf_package_finds_it(kind, tmp_path):
+    path = tiny_gguf(tmp_path / "a.gguf", "qwen2", kind, wide=True, num_hidden_layers=1)
+    matrix = read(path).tensors["model.layers.0.mlp.down_proj.weight"]
+    (expected,) = [t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.ffn_down.weight"]
+    assert (matrix.type, matrix.shape) == (kind, (256, 768))
+    assert matrix.data.numpy().tobytes() == expected.data.tobytes()
+    assert 0.5 < matrix.dequantize().std() * 256**0.5 < 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_writer_makes_every_family_in_blocks_of_256(family, tmp_path):
+    tensors = read(tiny_gguf(tmp_path / "a.gguf", family, "Q4_K", wide=True)).tensors
+    assert {weight.type for weight in tensors.values() if isinstance(weight, Matrix)} == {"Q4_K"}
+
+
+def test_the_reference_may_be_changed_without_touching_the_map(tmp_path):
+    checkpoint = read(tiny_gguf(tmp_path / "a.gguf", "gpt_oss"))
+    for parameter in reference_model(checkpoint).parameters():
+        parameter.detach().zero_()
+    assert all(parameter.any() for parameter in reference_model(checkpoint).parameters())
+
+
+def test_the_empty_model_has_its_buffers_and_no_weights(tmp_path):
+    path = tiny_gguf(tmp_path / "a.gguf", "qwen3_5_moe_text")
+    with torch.device("meta"):
+        model = empty_model(read(path).config)
+    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
+    assert {buffer.device.type for buffer in model.buffers()} == {"cpu"}
+
+
+def test_blocks_that_only_draft_are_left_out_with_a_warning(tmp_path):
+    expected = original("qwen3_5_moe_text")
+    metadata, tensors = contents = converted(expected)
+    metadata |= {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
+    metadata["qwen35moe.attention.recurrent_layers"].append(False)
+    tensors["blk.2.nextn.enorm.weight"] = torch.ones(64)
+    with pytest.warns(UserWarning, match=r"blk\.2\.\* only drafts"):
+        checkpoint = read(write(tmp_path / "a.gguf", contents))
+    assert worst_error(reference_model(checkpoint), expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("marks", "keys", "expected"),
+    [
+        ([], {}, [0, 2]),
+        (["<|x|>", "<|eot_id|>"], {"tokenizer.ggml.eom_token_id": 9}, [0, 9, 4, 2]),
+        (["<|end|>"], {}, [0, 2, 3]),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, [0, 2, 4, 5]),
+    ],
+)
+def test_generation_stops_at_the_end_of_a_turn(marks, keys, expected, tmp_path):
+    contents = converted(original("llama"))
+    contents.metadata.update(keys)
+    contents.metadata["tokenizer.ggml.tokens"][3 : 3 + len(marks)] = marks
+    contents.metadata["tokenizer.ggml.token_type"][3 : 3 + len(marks)] = [3] * len(marks)
+    assert read(write(tmp_path / "a.gguf", contents)).generation_config.eos_token_id == expected
+
+
+def test_recommended_sampling_is_kept_and_can_be_saved(tmp_path):
+    contents = converted(original("llama"))
+    contents.metadata.update({"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
+    read(write(tmp_path / "a.gguf", contents)).generation_config.save_pretrained(tmp_path)
+    saved = GenerationConfig.from_pretrained(tmp_path)
+    assert (saved.do_sample, saved.temperature, saved.top_k) == (True, 0.6, 20)

@@ -1,0 +1,213 @@
+"""Tokenizers from files, against transformers' own classes and SentencePiece."""
+
+import io
+import unicodedata
+
+import pytest
+import sentencepiece
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from jinja2.exceptions import SecurityError
+from transformers import AutoTokenizer
+
+from numbakern.integrations.gguf import GGUFError, read, read_tokenizer
+from numbakern.integrations.gguf.splitting import SPLITTINGS
+from tests.tiny_gguf import (
+    FAMILIES,
+    SPECIAL_TOKENS,
+    TEXTS,
+    Contents,
+    byte_level_vocabulary,
+    tiny_gguf,
+    tokenizer_keys,
+    write,
+)
+
+SIZE = 700
+MIXED = [*TEXTS, "<|im_start|>user\n hi <|im_end|>\n<|endoftext|>x"]
+
+
+def from_keys(folder, keys, architecture="llama", **changes):
+    """`changes` are keys under `tokenizer.ggml`; None removes one."""
+    keys = keys | {f"tokenizer.ggml.{name}": value for name, value in changes.items()}
+    metadata = {key: value for key, value in keys.items() if value is not None}
+    contents = Contents({"general.architecture": architecture, **metadata}, {})
+    return read_tokenizer(write(folder / "a.gguf", contents))
+
+
+@pytest.mark.parametrize(
+    ("pre", "name"),
+    [
+        ("gpt-2", "GPT2Tokenizer"),
+        ("olmo", "GPTNeoXTokenizer"),
+        ("qwen2", "Qwen2Tokenizer"),
+        ("qwen35", "Qwen3_5Tokenizer"),
+    ],
+)
+def test_ids_are_those_of_the_familys_own_tokenizer(pre, name, tmp_path):
+    tokens, merges = byte_level_vocabulary(SIZE)
+    expected = getattr(transformers, name)(
+        vocab={token: i for i, token in enumerate(tokens)},
+        merges=list(merges),
+        extra_special_tokens=SPECIAL_TOKENS,
+    )
+    tokenizer = from_keys(tmp_path, tokenizer_keys(pre, SIZE))
+    assert tokenizer(MIXED).input_ids == expected(MIXED).input_ids
+
+
+@pytest.mark.parametrize(
+    ("pre", "architecture", "words"),
+    [
+        ("refact", "llama", "IT|'|S| aBc|  |1|2|3|4|;|\n|/"),
+        ("refact", "granitemoe", "IT|'|S| aBc| | 1234|;|\n|/"),
+        ("llama-bpe", "llama", "IT|'S| aBc| | |123|4|;\n|/"),
+        ("tekken", "llama", "IT|'S| a|Bc| | |1|2|3|4|;\n/"),
+        ("gpt-4o", "gpt-oss", "IT'S| a|Bc| | |123|4|;\n/"),
+    ],
+)
+def test_text_is_cut_into_these_words(pre, architecture, words, tmp_path):
+    backend = from_keys(tmp_path, tokenizer_keys(pre), architecture).backend_tokenizer
+    text = words.replace("|", "")
+    spans = [span for _, span in backend.pre_tokenizer.pre_tokenize_str(text)]
+    assert "|".join(text[start:stop] for start, stop in spans) == words
+
+
+@pytest.mark.parametrize("pre", SPLITTINGS)
+def test_decoding_gives_the_text_back(pre, tmp_path):
+    tokenizer = from_keys(tmp_path, tokenizer_keys(pre, SIZE))
+    expected = [unicodedata.normalize("NFC", t) if SPLITTINGS[pre].nfc else t for t in MIXED]
+    assert [tokenizer.decode(ids) for ids in tokenizer(MIXED).input_ids] == expected
+
+
+def extended(keys, tokens):
+    keys["tokenizer.ggml.tokens"] += tokens.keys()
+    keys["tokenizer.ggml.token_type"] += tokens.values()
+    return keys
+
+
+@pytest.mark.parametrize(("pre", "is_whole"), [("llama-bpe", True), ("qwen2", False)])
+def test_llama3_takes_a_word_that_no_merge_makes(pre, is_whole, tmp_path):
+    tokenizer = from_keys(tmp_path, extended(tokenizer_keys(pre), {"zzz": 1}))
+    assert (tokenizer.encode("zzz") == [320]) == is_whole
+
+
+def test_added_tokens_are_text_and_fillers_are_left_out(tmp_path):
+    keys = extended(tokenizer_keys(), {"[PAD320]": 5, "<think>": 4, "   ": 4, "[PAD323]": 5})
+    tokenizer = from_keys(tmp_path, keys)
+    assert (ids := tokenizer.encode("<|im_start|><think>   ")) == [1, 321, 322]
+    assert tokenizer.decode([*ids, 323], skip_special_tokens=True) == "<think>   "
+    assert len(tokenizer) == 323
+
+
+@pytest.mark.parametrize(
+    ("changes", "before", "after"),
+    [
+        ({"add_bos_token": None}, [], []),
+        ({"add_bos_token": None, "pre": "llama-bpe"}, [1], []),
+        ({"add_bos_token": False, "pre": "llama-bpe"}, [], []),
+        ({"add_bos_token": True, "add_eos_token": True}, [1], [0]),
+    ],
+)
+def test_ends_are_added_as_the_file_says_also_after_saving(changes, before, after, tmp_path):
+    tokenizer = from_keys(tmp_path, tokenizer_keys(), bos_token_id=1, **changes)
+    expected = before + tokenizer.encode("Hello", add_special_tokens=False) + after
+    tokenizer.save_pretrained(tmp_path)
+    assert tokenizer.encode("Hello") == expected
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("Hello") == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_saved_beside_its_model_it_is_the_same(family, tmp_path):
+    path = tiny_gguf(tmp_path / "a.gguf", family)
+    for part in (tokenizer := read_tokenizer(path), read(path).config):
+        part.save_pretrained(tmp_path)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    assert saved(MIXED).input_ids == tokenizer(MIXED).input_ids
+    assert (saved.chat_template, saved.eos_token_id) == (tokenizer.chat_template, 0)
+
+
+def test_chat_templates_run_in_the_sandbox(tmp_path):
+    keys = tokenizer_keys() | {"tokenizer.chat_template.unsafe": "{{ messages.append(1) }}"}
+    tokenizer, chat = from_keys(tmp_path, keys), [{"role": "user", "content": "Hi"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<|im_start|>user\nHi<|im_end|>\n"
+    with pytest.raises(SecurityError):
+        tokenizer.apply_chat_template(chat, chat_template="unsafe")
+
+
+def test_a_templates_name_is_no_path(tmp_path):
+    with pytest.raises(GGUFError, match="'a/b' is no name"):
+        from_keys(tmp_path, tokenizer_keys() | {"tokenizer.chat_template.a/b": "text"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"pre": "new"}, "pre is 'new', and the known pre-tokenizers are gpt-2"),
+        ({"pre": "default"}, "pre is 'default'"),
+        ({"pre": None}, "no tokenizer.ggml.pre"),
+        ({"model": "t5"}, "model is 't5'"),
+        ({"normalizer.lowercase": True}, "lowercase is True"),
+        ({"add_space_prefix": True}, "add_space_prefix is True"),
+        ({"merges": ["a zzz"]}, "the merge 'a zzz'"),
+        ({"tokens": ["a"] * 320}, "'a' appears 320 times"),
+        ({"add_bos_token": True, "bos_token_id": None}, "without a bos_token_id"),
+    ],
+)
+def test_what_would_give_other_ids_is_refused(changes, cause, tmp_path):
+    with pytest.raises(GGUFError, match=f"a.gguf .*{cause}"):
+        from_keys(tmp_path, tokenizer_keys(), **changes)
+
+
+@pytest.fixture(scope="module")
+def pieces():
+    """A SentencePiece model that is set up like Llama 2's, and its keys."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS[:7]),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=450,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    ids = range(processor.vocab_size())
+    return processor, {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [processor.id_to_piece(i) for i in ids],
+        "tokenizer.ggml.scores": [processor.get_score(i) for i in ids],
+        "tokenizer.ggml.token_type": [2, 3, 3]
+        + [6 if processor.is_byte(i) else 1 for i in ids[3:]],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    }
+
+
+@pytest.mark.parametrize("has_scores", [True, False])
+def test_sentencepiece_ids_are_the_originals_also_after_saving(has_scores, pieces, tmp_path):
+    processor, keys = pieces
+    tokenizer = from_keys(tmp_path, keys, **({} if has_scores else {"scores": [-1000.0] * 450}))
+    tokenizer.save_pretrained(tmp_path)
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+
+    @given(st.lists(st.sampled_from(TEXTS) | st.text(" the1\né🙂"), max_size=3).map("".join))
+    def check(text):
+        assert tokenizer.encode(text) == saved.encode(text) == [1, *processor.encode(text)]
+        assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, "▁a</s>▁b"),
+        ({"metaspace.prepend_scheme": "first"}, "▁a</s>b"),
+        ({"add_space_prefix": False}, "a</s>b"),
+    ],
+)
+def test_sentencepiece_puts_spaces_where_the_file_says(changes, expected, pieces, tmp_path):
+    assert "".join(from_keys(tmp_path, pieces[1], **changes).tokenize("a</s>b")) == expected

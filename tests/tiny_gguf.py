@@ -1,0 +1,323 @@
+"""Tiny GGUF files of any family and tensor type.
+
+    path = tiny_gguf(tmp_path / "model.gguf", "qwen3_moe", "Q4_K", wide=True)
+
+To make an unusual or a bad file, change what `converted(original(family))` returns, and `write` it.
+The conversion here shares nothing with numbakern: names come from the `gguf` package.
+"""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoConfig
+
+from tests.tiny_models import outputs, randomised
+
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_moe_text": "qwen35moe",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "olmoe": "olmoe",
+    "gpt_oss": "gpt-oss",
+}
+FAMILIES = list(ARCHITECTURES)
+VOCABULARY_SIZE = 320
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TEXTS = [
+    "Hello world, this is the text that the tokenizers see.",
+    " one leading space",
+    "runs   of    spaces \t\ttabs\n\n\nand lines \r\n \n  end   ",
+    "a" + " " * 37 + "b",
+    "1 22 333 4444 1234567 3.14159 a  1\n\n2 x²½ ١٢٣",
+    "I'm sure they'll say IT'S fine, we've DON'T 'd 'Re",
+    "camelCase HTTPServer snake_case a/b//c;\n/d == (x)...",
+    "你好\uff0c世界。こんにちは 안녕하세요",
+    "🙂 👩\u200d👩\u200d👧 🇩🇪 ✅!",
+    "cafe\u0301 café n\u0303 Å \u212b नमस्ते สวัสดี Привет",
+    "no\u00a0break\u2003space\u200b",
+    "",
+]
+
+
+class Contents(NamedTuple):
+    metadata: dict
+    tensors: dict  # the file's name -> fp32 tensor
+
+
+def original(family, wide=False, **changes):
+    """A random transformers model. With `wide`, every matrix has a multiple of 256 columns."""
+    unit = 256 if wide else 32
+    hidden = max(unit, 64)
+    # These families cannot have heads that are together wider than the model.
+    head = hidden // 4 if family.startswith(("granite", "olmoe", "qwen2")) else hidden // 2
+    sizes = {
+        "vocab_size": VOCABULARY_SIZE,
+        "hidden_size": hidden,
+        "head_dim": head,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 16384,
+        "rms_norm_eps": 1e-5,
+        "intermediate_size": 3 * unit,
+        "moe_intermediate_size": 3 * unit,
+        "shared_expert_intermediate_size": unit,
+        "num_experts": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": unit // 8,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 2.0,
+        "pad_token_id": None,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    usual = AutoConfig.for_model(family)
+    values = {name: size for name, size in sizes.items() if name in usual.to_dict()}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    values |= {
+        "mistral": {"sliding_window": None},
+        "qwen3_moe": {"norm_topk_prob": True, "head_dim": head},
+        "qwen3_5_moe_text": {"layer_types": ["linear_attention", "full_attention"]},
+        "granitemoe": {"tie_word_embeddings": True},
+        "gpt_oss": {"sliding_window": 5, "rope_parameters": yarn | {"truncate": False}},
+    }.get(family, {})
+    model = randomised(type(usual)(**values | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1:  # so that one norm cannot pass for another
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+            elif "conv1d" not in name:
+                parameter.normal_(std=hidden**-0.5)
+    return model
+
+
+def worst_error(model, expected_model):
+    """The relative error of the logits, at the token where it is largest."""
+    result, expected = outputs(model), outputs(expected_model)
+    return float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+@cache
+def byte_level_vocabulary(size=VOCABULARY_SIZE):
+    """Tokens and merges. They run across words, so that a wrong cut gives other ids."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    return tuple(sorted(model["vocab"], key=model["vocab"].get)), tuple(map(tuple, model["merges"]))
+
+
+def tokenizer_keys(pre="qwen2", size=VOCABULARY_SIZE):
+    tokens, merges = byte_level_vocabulary(size)
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": list(tokens),
+        "tokenizer.ggml.token_type": [3 if token in SPECIAL_TOKENS else 1 for token in tokens],
+        "tokenizer.ggml.merges": [" ".join(merge) for merge in merges],
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": CHAT_TEMPLATE,
+    }
+
+
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.clamp_kqv": "clip_qkv",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "rope.freq_base": "rope_theta",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_SCALING_KEYS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+
+
+def _settings(config):
+    fields = config.to_dict() | config.rope_parameters
+    keys = _KEYS | (_SCALING_KEYS if fields["rope_type"] in ("linear", "yarn") else {})
+    settings = {k: fields[n] for k, names in keys.items() for n in names.split() if fields.get(n)}
+    if config.model_type == "qwen3_5_moe_text":
+        settings |= {
+            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "attention.recurrent_layers": ["linear" in kind for kind in config.layer_types],
+            "rope.dimension_count": config.head_dim // 4,
+            "rope.dimension_sections": [11, 11, 10, 0],
+        }
+    return settings
+
+
+def _apart(name, weight, config):
+    """Experts as [E, out, in], with gate and up each by itself."""
+    stem, is_experts, kind = name.replace("block_sparse_moe", "mlp").partition(".experts.")
+    if not is_experts:
+        return {name: weight}
+    suffix, alternates = "bias" if "bias" in kind else "weight", config.model_type == "gpt_oss"
+    if alternates and suffix == "weight":
+        weight = weight.mT
+    parts = {"down": weight}
+    if kind.startswith("gate_up"):
+        gate, up = (weight[:, ::2], weight[:, 1::2]) if alternates else weight.chunk(2, dim=1)
+        parts = {"gate": gate, "up": up}
+    return {f"{stem}.experts.{part}_proj.{suffix}": value for part, value in parts.items()}
+
+
+def _changed(name, weight, config):
+    if ARCHITECTURES[config.model_type] in ("llama", "granite", "granitemoe"):
+        heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
+        if "q_proj" in name or "k_proj" in name:
+            return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if config.model_type != "qwen3_5_moe_text":
+        return weight
+    if "linear_attn" not in name:
+        return weight + 1 if "norm" in name else weight
+    groups, heads = config.linear_num_key_heads, config.linear_num_value_heads
+
+    def dealt(rows):
+        return rows.unflatten(0, (groups, heads // groups, -1)).transpose(0, 1).flatten(0, 2)
+
+    if "qkv" in name or "conv1d" in name:
+        values = heads * config.linear_value_head_dim
+        return torch.cat([weight[:-values], dealt(weight[-values:])]).squeeze()
+    if "out_proj" in name:
+        return dealt(weight.T).T
+    return weight if "norm" in name else dealt(-weight.exp() if "A_log" in name else weight)
+
+
+def converted(model):
+    config = model.config
+    architecture = ARCHITECTURES[config.model_type]
+    (known,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names, tensors = gguf.get_tensor_name_map(known, config.num_hidden_layers), {}
+    for parameter, whole in model.named_parameters():
+        for name, weight in _apart(parameter, whole.detach(), config).items():
+            alias = name.replace("dt_bias", "dt_proj.bias").replace("sinks", "sinks.weight")
+            alias = alias.replace("block_sparse_moe.router", "mlp.gate")
+            target = names.get_name(alias, try_suffixes=(".weight", ".bias"))
+            tensors[target] = _changed(name, weight, config)
+    if config.rope_parameters["rope_type"] == "llama3":
+        steps = torch.arange(0, config.head_dim, 2) / config.head_dim
+        unscaled = config.rope_parameters["rope_theta"] ** -steps
+        divisors = unscaled / model.model.rotary_emb.inv_freq
+        tensors["rope_freqs.weight"] = divisors.clamp(1, config.rope_parameters["factor"])
+    metadata = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    keys = tokenizer_keys("qwen35" if architecture == "qwen35moe" else "qwen2")
+    return Contents({"general.architecture": architecture, **metadata, **keys}, tensors)
+
+
+# Where a block has its fp16 scales, if not only at its start. The second centres the codes.
+_SCALES = {
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
+
+
+def _set_scale(blocks, kind, scale):
+    if kind.name == "NVFP4":  # four 8-bit floats, whose smallest step is 2**-9
+        blocks[:, :4] = np.clip(round(scale * 2**9), 1, 8)
+    elif kind.name == "IQ1_M":  # an fp16, spread over the top nibbles of four 16-bit words
+        nibbles = (np.float16(scale).view(np.uint16) >> np.arange(0, 16, 4)) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        for offset, size in _SCALES.get(kind.name, {0: 1}).items():
+            blocks[:, offset : offset + 2] = np.float16([size * scale]).view(np.uint8)
+
+
+def _encoded(values, kind, random):
+    """The values, or random blocks of their spread where `gguf` cannot quantise."""
+    try:
+        return gguf.quantize(values, kind)
+    except NotImplementedError:
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // block, block_bytes), dtype=np.uint8)
+    _set_scale(blocks, kind, 2**-7)
+    _set_scale(blocks, kind, 2**-7 * values.std() / gguf.dequantize(blocks[:64], kind).std())
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def write(path, contents, types="F32", tensors_per_part=0, **options):
+    """Returns the file's path, or its first part's.
+
+    `types` is the type of every matrix, or a function from a matrix's name in the file to its type.
+    Norms, biases, routers and convolutions stay F32, as in real files.
+    """
+    metadata, random = dict(contents.metadata), np.random.default_rng(0)
+    architecture = metadata.pop("general.architecture")
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part, **options)
+    writer.data_alignment = metadata.get("general.alignment", writer.data_alignment)
+    for key, value in metadata.items():
+        is_large = type(value) is int and value >= 2**31
+        kind = gguf.GGUFValueType.UINT64 if is_large else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for name, tensor in contents.tensors.items():
+        is_small = tensor.dim() == 1 or re.search("bias|gate_inp|conv1d", name)
+        type_name = "F32" if is_small else types(name) if callable(types) else types
+        kind = gguf.GGMLQuantizationType[type_name]
+        writer.add_tensor(name, _encoded(tensor.contiguous().numpy(), kind, random), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(Path(path))[0]
+
+
+def tiny_gguf(path, family="llama", types="F32", wide=False, tensors_per_part=0, **changes):
+    """`changes` are fields of the family's config."""
+    return write(path, converted(original(family, wide, **changes)), types, tensors_per_part)

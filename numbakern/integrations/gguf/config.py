@@ -60,7 +60,7 @@ def read_config(file: Container, family: Family, vocabulary: Vocabulary) -> PreT
     hidden, context = keys.count("embedding_length"), keys.count("context_length", most=2**32)
     if keys.get("vocab_size", size := len(vocabulary.tokens)) != size:
         raise keys.invalid("vocab_size", f"the number of its tokens, {size}")
-    fields = _attention(keys, hidden) | {
+    fields: Fields = _attention(keys, hidden) | {
         "vocab_size": size,
         "hidden_size": hidden,
         "num_hidden_layers": _layers(file, keys),

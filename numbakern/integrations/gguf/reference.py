@@ -25,7 +25,8 @@ def _experts(experts: Experts) -> dict[str, Tensor]:
 
 def reference_model(checkpoint: Checkpoint) -> PreTrainedModel:
     """Every weight decoded by the `gguf` package, at four bytes each."""
-    model, state = empty_model(checkpoint.config), {}
+    model = empty_model(checkpoint.config)
+    state: dict[str, Tensor] = {}
     for name, weight in checkpoint.tensors.items():
         if isinstance(weight, Experts):
             state |= {f"{name}.{key}": value for key, value in _experts(weight).items()}

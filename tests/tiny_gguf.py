@@ -303,8 +303,9 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part, **options)
     writer.data_alignment = metadata.get("general.alignment", writer.data_alignment)
     for key, value in metadata.items():
-        is_large = type(value) is int and value >= 2**31
-        kind = gguf.GGUFValueType.UINT64 if is_large else gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.get_type(value)
+        if type(value) is int and value >= 0:  # llama.cpp wants its counts unsigned
+            kind = gguf.GGUFValueType.UINT32 if value < 2**32 else gguf.GGUFValueType.UINT64
         writer.add_key_value(key, value, kind)
     for name, tensor in contents.tensors.items():
         is_small = tensor.dim() == 1 or re.search("bias|gate_inp|conv1d", name)

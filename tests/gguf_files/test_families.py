@@ -38,6 +38,7 @@ def test_logits_are_the_originals_also_after_saving(case, tmp_path):
     expected = original(family, **changes)
     model = reference_model(read(write(tmp_path / "a.gguf", converted(expected))))
     assert worst_error(model, expected) < ROUNDING
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
     # A short text hardly shows the slow frequencies.
     frequencies = [each.model.rotary_emb.inv_freq for each in (model, expected)]
     torch.testing.assert_close(*frequencies, rtol=ROUNDING, atol=0)

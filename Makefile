@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-long test-arm test-install peers bench
+.PHONY: demo demo-model test lint test-long test-arm test-install peers bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/numbakern bench --quick
+
+# Downloads Granite, which is 2.7 GB.
+demo-model: $(VENV)/.dev
+	$(BIN)/numbakern generate ibm-granite/granite-3.1-1b-a400m-instruct --prompt "What is a heron?"
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal

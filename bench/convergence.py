@@ -4,8 +4,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import text
-from numbakern.benchmark.timing import Result
 from numbakern.optim import FusedAdamW
+from numbakern.speedtest.timing import Result
 
 NAME, STEPS, LENGTH, EVERY = "distilbert/distilgpt2", 200, 16, 25
 RUNS = {

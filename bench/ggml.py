@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numbakern.benchmark.timing import Skip
+from numbakern.speedtest.timing import Skip
 
 F32, Q8_0 = 0, 8
 _WORD = ctypes.c_int64  # every argument that we pass is a pointer or an integer

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from bench import peers
-from numbakern.benchmark import layers as shared
-from numbakern.benchmark.suites import layer_races, optimizer_race
-from numbakern.benchmark.timing import OURS, Contender, Result, race
 from numbakern.runtime import scratch
+from numbakern.speedtest import layers as shared
+from numbakern.speedtest.suites import layer_races, optimizer_race
+from numbakern.speedtest.timing import OURS, Contender, Result, race
 
 
 def moe(name):

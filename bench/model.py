@@ -20,10 +20,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import text
-from numbakern.benchmark.timing import OURS, Contender, Result, Skip, race
 from numbakern.cli.models import weight_bytes
 from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.runtime.machine import process_bytes
+from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
 from tests.tiny_models import rounded
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -9,10 +9,10 @@ import torch
 from torch.nn.functional import mse_loss
 
 from bench import peers
-from numbakern.benchmark import optimizers as shared
-from numbakern.benchmark.suites import BY_SIZE, BY_TENSORS, optimizer_race
-from numbakern.benchmark.timing import OURS, Contender, Result, race
 from numbakern.optim import FusedAdamW, step_in_backward
+from numbakern.speedtest import optimizers as shared
+from numbakern.speedtest.suites import BY_SIZE, BY_TENSORS, optimizer_race
+from numbakern.speedtest.timing import OURS, Contender, Result, race
 
 ARGUMENTS = shared.RULES["AdamW"][1]
 TARGET_CASES = [(1, 1 << 26), (200, 1 << 16), (1000, 1 << 10)]

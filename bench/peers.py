@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from bench import ggml
-from numbakern.benchmark import layers, optimizers
-from numbakern.benchmark.timing import Contender, Skip
+from numbakern.speedtest import layers, optimizers
+from numbakern.speedtest.timing import Contender, Skip
 
 MAX_COMPILED_TENSORS = int(os.environ.get("MAX_COMPILED_TENSORS", "10"))
 

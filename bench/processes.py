@@ -7,17 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p, cast
 
 import torch
 import torch.distributed as dist
 
-from numbakern.benchmark import layers
-from numbakern.benchmark import optimizers as shared
-from numbakern.benchmark.timing import OURS, Contender, Result, race
 from numbakern.moe import shard_experts
 from numbakern.optim import FusedAdamW
-from numbakern.runtime import threads
+from numbakern.quantized.kernels.products import MatmulJob
+from numbakern.runtime import stalls, threads
+from numbakern.runtime.program import Program
+from numbakern.speedtest import layers
+from numbakern.speedtest import optimizers as shared
+from numbakern.speedtest.timing import OURS, Contender, Result, race
 
 FIRST_CALLS = {
     "FusedAdamW": "p = torch.ones(9); p.grad = p * 1; numbakern.optim.FusedAdamW([p]).step()",
@@ -42,26 +43,27 @@ def start_up():
 
 
 def serial_share():
-    """Plan for 112 threads, and run on a pool of one that times what it is given."""
-    launches, task = [], CFUNCTYPE(None, c_int64, c_int64, c_void_p)
+    """Plan for 112 threads, and time what lies outside the program on a pool of one."""
+    launches, counts = [], []
 
-    @CFUNCTYPE(c_int32, c_int64, c_int64, c_int64, task, c_void_p)
-    def timing_pool(begin, end, _, entry, job):
+    def timing_pool(begin, end, _, entry, frame):
         start = time.perf_counter()
-        entry(begin, end, job)
-        launches.append((time.perf_counter() - start, end))
-        return 0
+        threads._alone(begin, end, frame)
+        launches.append(time.perf_counter() - start)
 
-    threads._POOL, torch.get_num_threads = cast(timing_pool, c_void_p).value, lambda: 112
+    def add(program, kernel, job, tasks, waits=True):
+        counts.extend([tasks] * isinstance(job, MatmulJob))
+        real_add(program, kernel, job, tasks, waits)
+
+    threads._torch_pool, torch.get_num_threads = timing_pool, lambda: 112
+    stalls.MAX_REST, real_add, Program.add = 0, Program.add, add
     for name, shape in layers.SHAPES.items():
         contender, shares = layers.MoEWorkload(shape).contender(layers.ours, 1), []
         for turn in range(60):
             launches.clear()
             start = time.perf_counter()
             contender.run(turn)
-            shares.append(
-                1 - sum(seconds for seconds, _ in launches) / (time.perf_counter() - start)
-            )
+            shares.append(1 - sum(launches) / (time.perf_counter() - start))
         yield Result(
             "One token on 112 threads", name, 1, "serial share", value=statistics.median(shares)
         )
@@ -70,7 +72,7 @@ def serial_share():
             name,
             1,
             "fewest tasks in a projection",
-            value=min(n for _, n in sorted(launches)[-2:]),
+            value=min(counts[-3:]),
         )
 
 

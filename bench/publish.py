@@ -9,10 +9,10 @@ from itertools import groupby
 from pathlib import Path
 
 from bench.targets import targets
-from numbakern.benchmark import report
-from numbakern.benchmark.layers import SHAPES
-from numbakern.benchmark.suites import BY_SIZE, BY_TENSORS
-from numbakern.benchmark.timing import LIMIT, OURS, Result
+from numbakern.speedtest import report
+from numbakern.speedtest.layers import SHAPES
+from numbakern.speedtest.suites import BY_SIZE, BY_TENSORS
+from numbakern.speedtest.timing import LIMIT, OURS, Result
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = RESULTS.parent.parent / "docs"

@@ -13,8 +13,8 @@ from importlib import metadata
 from pathlib import Path
 
 from bench import publish
-from numbakern.benchmark import report
 from numbakern.cli.info import describe
+from numbakern.speedtest import report
 
 AVX2_ONLY = {
     "NUMBAKERN_CPU": "avx2",
@@ -38,6 +38,8 @@ SECTIONS = {
     "model": ("model", "speed", (), {}),
     "quality": ("model", "quality", (), {}),
     "threading": ("model", "threading_layers", (), {}),
+    "backends": ("threads", "backends", (), {}),
+    "busy": ("threads", "busy_machine", (), {}),
     "start-up": ("processes", "start_up", (), {}),
     "serial": ("processes", "serial_share", (), {}),
     "ranks": ("processes", "two_ranks", (), {}),

@@ -1,10 +1,11 @@
 """The project's speed and memory targets, each worked out from the results."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
-from numbakern.benchmark.layers import OURS_INT8, SHAPES
-from numbakern.benchmark.timing import LIMIT, OURS, Result
+from numbakern.speedtest.layers import OURS_INT8, SHAPES
+from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
 
 FLOAT_PEERS = ("torch int8pack", "torch fp32", "torch bf16", "ONNX Runtime")
 
@@ -165,6 +166,22 @@ def model_targets(find: Lookup) -> Iterator[Target]:
         )
 
 
+def thread_targets(find: Lookup) -> Iterator[Target]:
+    for case in ("AdamW, 1 x 64M float32", *(f"MoE {name}, 1 token" for name in SHAPES)):
+        yield from find.against("Backends", case, {OURS: 0.95}, ours=ON_NUMBA)
+    for work, loops in product(("MoE Granite, 1 token", "AdamW, 200 x 64K"), (1, 2, 3)):
+        case = f"{work}, {loops} busy"
+        ratio = find.ratio("Beside busy loops", case, OURS, ours=f"{OURS}, passive OpenMP")
+        yield Target(
+            f"Beside busy loops, {case}", "mean time over passive OpenMP's", ratio, 2, True
+        )
+
+
 def targets(results: list[Result]) -> list[Target]:
     find = Lookup(results)
-    return [*optimizer_targets(find), *layer_targets(find), *model_targets(find)]
+    return [
+        *optimizer_targets(find),
+        *layer_targets(find),
+        *model_targets(find),
+        *thread_targets(find),
+    ]

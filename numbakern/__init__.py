@@ -1,7 +1,9 @@
 """Fast CPU kernels for PyTorch, generated at run time by Numba."""
 
-from . import moe, optim
+from . import arrays, moe, optim
+from ._version import __version__ as __version__
 from .quantized.linear import Int8Linear
+from .quantized.tensor import QuantizedWeight
+from .runtime.threads import get_backend, set_backend
 
-__version__ = "0.1.0"
-__all__ = ["Int8Linear", "moe", "optim"]
+__all__ = ["Int8Linear", "QuantizedWeight", "arrays", "get_backend", "moe", "optim", "set_backend"]

@@ -1,21 +1,38 @@
 import os
 
+# Threads that spin while they wait would starve the other test processes.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import numbakern
+from numbakern.runtime import stalls, threads
 
 _SHARED = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("ci", max_examples=60, derandomize=True, **_SHARED)
 settings.register_profile("brief", max_examples=20, derandomize=True, **_SHARED)
 settings.register_profile("long", max_examples=1500, **_SHARED)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
-# Threads that spin while they wait would starve the other test processes.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "numba"], scope="module")
+def backend(request):
+    before = numbakern.get_backend()
+    numbakern.set_backend(request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        # Small calls too go to the backend's threads, however busy the machine is.
+        patch.setattr(threads, "MIN_PARALLEL_BYTES", 0)
+        patch.setattr(stalls, "MAX_REST", 0)
+        patch.setattr(threads, "_stalls", stalls.Stalls())
+        yield
+    numbakern.set_backend(before)
 
 
 @pytest.fixture

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import torch
 
-from ..benchmark import report, suites
+from ..runtime.machine import share_of_cores
+from ..speedtest import report, suites
 from .info import describe, warnings
 from .models import positive
 from .progress import progress
+
+QUIET_SHARE = 0.85  # one other busy thread among eight cores leaves about this
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +41,17 @@ def run(arguments: argparse.Namespace) -> None:
     print(title, *(f"warning: {warning}" for warning in warnings()), sep="\n", flush=True)
 
     races = suites.demo() if arguments.quick else suites.tour()
+    shares = [share_of_cores(torch.get_num_threads())]
     results = [result for race in progress(races, "measuring") for result in race()]
+    shares.append(share_of_cores(torch.get_num_threads()))
     print(report.table(results))
     print("\nA ratio is that contender's time over ours. For the limit, it is the share we reach.")
+    if min(shares) < QUIET_SHARE:
+        machine["busy"] = (
+            f"this machine is too busy for these ratios to mean anything: {machine['threads']} "
+            f"threads got {min(shares):.0%} of their cores; stop other work, and measure again"
+        )
+        print(f"warning: {machine['busy']}")
     if arguments.json:
         arguments.json.write_text(report.as_json({"machine": machine, "results": results}))
     if arguments.plot:

@@ -11,8 +11,10 @@ import torch
 
 from .. import __version__
 from ..codegen import TARGET, cache
+from ..codegen.parallel import start_threading_layer
 from ..codegen.target import HOST
 from ..runtime import machine
+from ..runtime.threads import get_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,11 @@ def describe() -> dict[str, str]:
         "CPU": f"{machine.cpu_name()} ({HOST.cpu})",
         "instructions": str(TARGET),
         "threads": str(torch.get_num_threads()),
-        "threading layer": f"torch's own pool ({backend[1] if backend else 'unknown'})",
+        "threading layer": (
+            f"Numba's ({start_threading_layer()})"
+            if get_backend() == "numba"
+            else f"torch's own pool ({backend[1] if backend else 'unknown'})"
+        ),
         "versions": ", ".join(
             [f"numbakern {__version__}", *libraries, f"Python {sys.version.split()[0]}"]
         ),

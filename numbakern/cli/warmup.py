@@ -6,22 +6,31 @@ from itertools import product
 import torch
 
 from ..codegen import TARGET, Native, cache
-from ..moe.activations import ACTIVATIONS, activate_back_kernel, activate_kernel
-from ..moe.kernels import combine, experts_kernel
-from ..moe.routing_kernels import logits_kernel, route_kernel
-from ..optim.adagrad import ADAGRAD
-from ..optim.adam import ADAM
-from ..optim.kernels import squares_kernel, step_kernel, update_kernel
-from ..optim.members import variant
+from ..moe.activations import ACTIVATIONS
+from ..moe.kernels.activate import activate_back_kernel, activate_kernel, bias_back_kernel
+from ..moe.kernels.combine import combine_kernel
+from ..moe.kernels.router import choose_kernel, logits_kernel
+from ..moe.kernels.sorting import sort_kernel
 from ..optim.options import Precision
-from ..optim.sgd import SGD
-from ..optim.state import KERNEL_DTYPES, storage
-from ..quantized.matmul import matmul_kernel
-from ..quantized.packing import BYTES, FLOATS, WORDS, pack_kernel
-from ..quantized.projection import project_back_kernel, project_kernel
-from ..quantized.transposed import transposed_matmul
+from ..optim.rules.adagrad import ADAGRAD
+from ..optim.rules.adam import ADAM
+from ..optim.rules.sgd import SGD
+from ..optim.state.layout import KERNEL_DTYPES, storage
+from ..optim.step.kernels import count_step, squares_kernel, update_kernel
+from ..optim.step.members import variant
+from ..quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS
+from ..quantized.kernels.blocks import blocks_kernel, few_tokens_kernel
+from ..quantized.kernels.expand import expand_kernel
+from ..quantized.kernels.groups import group_kernel
+from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
+from ..quantized.kernels.rowwise import rowwise_kernel
+from ..quantized.kernels.transposed import transposed_kernel
+from ..quantized.phases import form_for
+from ..runtime import numba_pool
 from ..runtime.fingerprints import native_fingerprint
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
+from ..runtime.threads import get_backend
+from ..runtime.worker import work
 from .progress import progress
 
 _PRECISIONS = [
@@ -42,23 +51,17 @@ def optimizer_kernels() -> list[Native]:
         update_kernel(variant(rule, moments, dtype, dtype, storage(dtype, precision)))
         for (rule, moments), (dtype, precision) in (*usual, *rare)
     ]
-    return [step_kernel, *updates, *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES)]
+    return [count_step, *updates, *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES)]
 
 
 def layer_kernels() -> list[Native]:
-    """Every one that there is."""
+    """Every one that the int8 layers have."""
     return [
-        *(
-            experts_kernel,
-            combine,
-            route_kernel,
-            project_kernel,
-            project_back_kernel,
-            transposed_matmul,
-        ),
+        *(sort_kernel, combine_kernel, choose_kernel, bias_back_kernel, expand_kernel(INT8)),
+        *map(transposed_kernel, (INT8, *FLOAT_FORMATS.values())),
         *(
             family(packing)
-            for family in (pack_kernel, matmul_kernel)
+            for family in (pack_kernel, rowwise_kernel)
             for packing in (FLOATS, WORDS, BYTES)
         ),
         *(
@@ -73,11 +76,27 @@ def layer_kernels() -> list[Native]:
     ]
 
 
+def format_kernels(name: str) -> list[Native]:
+    """Those that a model in one of the other formats runs on, with its default activations."""
+    format = WEIGHT_FORMATS[name]
+    packing = form_for(format, 4, int8=True).packing
+    matmuls = [family(format, packing) for family in (few_tokens_kernel, blocks_kernel)]
+    return [group_kernel(packing), expand_kernel(format), *matmuls]
+
+
 _JOBS = {"optim": optimizer_kernels, "moe": layer_kernels}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=_JOBS, help="the optimizers, or the int8 layers")
+    parser.add_argument(
+        "--format",
+        action="append",
+        default=[],
+        choices=[name for name in WEIGHT_FORMATS if name != INT8.name],
+        metavar="NAME",
+        help="also inference in this weight format, such as Q4_K; may repeat",
+    )
     parser.epilog = (
         "The cache is for one kind of CPU. For an image that runs on several, set NUMBAKERN_CPU "
         "to a level that they all have (such as avx2), both now and when it runs."
@@ -86,9 +105,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = [_JOBS[arguments.only]] if arguments.only else _JOBS.values()
-    kernels = [native_fingerprint, *(kernel for job in chosen for kernel in job())]
+    kernels = [native_fingerprint, work, *(kernel for job in chosen for kernel in job())]
+    kernels += [kernel for name in arguments.format for kernel in format_kernels(name)]
+    if get_backend() == "numba":
+        numba_pool.prepare()
     for kernel in progress(kernels, "compiling"):
-        if kernel.object_code() != cache.read(kernel.symbol):
+        if not kernel.store():
             raise OSError(
                 f"cannot write to {cache.folder()}; set NUMBAKERN_CACHE_DIR to a writable folder"
             )

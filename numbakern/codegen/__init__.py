@@ -4,11 +4,13 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 """
 
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
+from .atomics import call_at, fetch_add, observe, pause
 from .compiler import inline, outline
-from .dot import dot
+from .dot import dot, signed_dot
 from .formats import (
     ABSENT,
     BFLOAT16,
+    FLOAT8,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -16,16 +18,19 @@ from .formats import (
     INT16,
     INT32,
     INT64,
-    TAGGED,
     Format,
 )
-from .kernel import Kernel, kernel, launch, specialised
+from .gathers import bit_fields, halves_at, look_up
+from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Vector
+from .kernel import Kernel, Task, kernel, specialised
+from .lanes import group_maxima, group_sums, rearranged, transposed
 from .linking import builtin, c_function
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
-from .memory import broadcast, load, prefetch, store
+from .memory import broadcast, copy, load, prefetch, store
 from .native import Native
-from .pointers import across, address_of, down, exists, grid, pointer, stack, untagged
-from .records import Bytes, Doubles, Floats, Integers, Singles
+from .parallel import cached
+from .pointers import across, address_of, down, elements, exists, grid, pointer, stack
+from .records import Late, Typed, packer
 from .target import CACHE_LINE, LANES, TARGET
 from .vectors import (
     absolute,
@@ -51,6 +56,7 @@ __all__ = [
     "ABSENT",
     "BFLOAT16",
     "CACHE_LINE",
+    "FLOAT8",
     "FLOAT16",
     "FLOAT32",
     "FLOAT64",
@@ -59,7 +65,6 @@ __all__ = [
     "INT32",
     "INT64",
     "LANES",
-    "TAGGED",
     "TARGET",
     "Bytes",
     "Doubles",
@@ -67,39 +72,58 @@ __all__ = [
     "Format",
     "Integers",
     "Kernel",
+    "Late",
     "Native",
+    "Pointer",
     "Singles",
+    "Task",
+    "Typed",
+    "Vector",
     "absolute",
     "across",
     "address_of",
+    "bit_fields",
     "broadcast",
     "builtin",
     "c_function",
+    "cached",
+    "call_at",
     "convert",
+    "copy",
     "dot",
     "down",
+    "elements",
     "every",
     "exists",
     "exp",
+    "fetch_add",
     "fill",
     "grid",
+    "group_maxima",
+    "group_sums",
+    "halves_at",
     "inline",
     "kernel",
     "lane_numbers",
-    "launch",
     "load",
+    "look_up",
     "maximum",
     "minimum",
     "multiply_add",
     "nearest_integer",
     "normal_cdf",
+    "observe",
     "outline",
+    "packer",
+    "pause",
     "pointer",
     "prefetch",
+    "rearranged",
     "reinterpret",
     "repeat",
     "round_to",
     "sigmoid",
+    "signed_dot",
     "specialised",
     "sqrt",
     "stack",
@@ -107,7 +131,7 @@ __all__ = [
     "swap",
     "total",
     "totals",
-    "untagged",
+    "transposed",
     "where",
     "without_denormals",
 ]

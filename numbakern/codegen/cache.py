@@ -1,4 +1,4 @@
-"""Object code on disk, under a digest of everything that it depends on.
+"""Object code on disk, under a name that holds a digest of everything that it depends on.
 
 Numba's cache is not used: its key leaves out options and helpers in other files, so it can serve
 stale code. A cache that cannot be read or written costs time, and is never an error.
@@ -10,37 +10,14 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-import llvmlite
-import numba
-
-from .target import TARGET
-
-MAX_BYTES = 64 << 20  # a kernel is 2 to 40 KB, so this is room for many versions and CPUs
+MAX_BYTES = 64 << 20  # a kernel is 2 to 200 KB, so this is room for many versions and CPUs
 _CHECKSUM_BYTES = 32
-
-
-def _toolchain_digest() -> bytes:
-    digest = hashlib.sha256()
-    digest.update(repr((TARGET, numba.__version__, llvmlite.__version__)).encode())
-    package = Path(__file__).parent.parent
-    for path in sorted(package.rglob("*.py")) or sorted(package.rglob("*.pyc")):
-        with suppress(FileNotFoundError):  # an editor's lock file is a link to nowhere
-            digest.update(path.read_bytes())
-    return digest.digest()
-
-
-# Taken on import, so that it describes the code that this process runs, whatever is edited later.
-_TOOLCHAIN = _toolchain_digest()
 
 
 def folder() -> Path:
     if chosen := os.environ.get("NUMBAKERN_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "numbakern")
-
-
-def key(description: str) -> str:
-    return hashlib.sha256(_TOOLCHAIN + description.encode()).hexdigest()[:32]
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -6,51 +6,21 @@ back end is left out: it would optimise twice, and can only emit code for the ho
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from .datatypes import ADDRESS, I64, Definition
+from . import identity
+from ._compat import lower, new_library, target_context
+from .datatypes import I64, Definition
 from .records import field_type
 from .target import TARGET
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-# A kernel's entry is `void (int64, int64, Job *)`, the callback type of torch's thread pool.
-# A Job is the index of the next task, the number of tasks, and then the kernel's record.
-ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64, ADDRESS])
-
-
-class _UnoptimisedLibrary(codegen.AOTCodeLibrary):
-    def _optimize_functions(self, module: Any) -> None:
-        """Left to `_optimise`."""
-
-    def _optimize_final_module(self) -> None:
-        """Left to `_optimise`."""
-
-
-@cache
-def _codegen() -> Any:
-    return codegen.AOTCPUCodegen("numbakern")
-
-
-def _lower_function(
-    function: Callable[..., Any], is_inline: bool, arguments: tuple[Any, ...]
-) -> Any:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.no_rewrites, flags.forceinline = True, is_inline
-    flags.error_model = "numpy"  # no test for zero before each division
-    library = _UnoptimisedLibrary(_codegen(), function.__name__)
-    typing, context = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(typing, context, function, arguments, None, flags, {}, library)
 
 
 def inline(function: Function) -> Function:
@@ -64,22 +34,25 @@ def outline(function: Function) -> Function:
 
 
 def _callable(function: Function, is_inline: bool) -> Function:
-    lowered = cache(partial(_lower_function, function, is_inline))
+    @cache
+    def lowered(arguments: tuple[Any, ...], _digest: str | None) -> Any:
+        return lower(function, arguments, is_inline)
 
     def define(_: Any, *arguments: Any) -> Definition:
-        body = lowered(arguments)
-
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+            body = lowered(arguments, identity.latest.get(function))
             context.add_linking_libs([body.library])
             return _call(context, builder, body.fndesc, values, () if is_inline else ("noinline",))
 
-        return body.signature, emit
+        return lowered(arguments, identity.latest.get(function)).signature, emit
 
     own = inspect.signature(function)
     first = inspect.Parameter("typing_context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     define.__signature__ = own.replace(parameters=[first, *own.parameters.values()])  # type: ignore[attr-defined]
     define.__name__ = function.__name__
-    return cast(Function, intrinsic(define))
+    callable_in_kernels = intrinsic(define)
+    callable_in_kernels.__wrapped__ = function
+    return cast(Function, callable_in_kernels)
 
 
 def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any, attributes: Any = ()) -> Any:
@@ -90,43 +63,25 @@ def _call(context: Any, builder: ir.IRBuilder, body: Any, values: Any, attribute
     )[1]
 
 
-def _plain_entry(context: Any, module: ir.Module, body: Any) -> None:
-    """A C function of as many integers as the Python one."""
+def _entry(context: Any, module: ir.Module, body: Any) -> None:
+    """A C function of integers. A record is passed by its address, and no result becomes 0."""
     function = ir.Function(module, ir.FunctionType(I64, [I64] * len(body.argtypes)), module.name)
     builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(_call(context, builder, body, function.args))
+    values = [
+        builder.load(builder.inttoptr(word, context.get_value_type(kind).as_pointer()))
+        if isinstance(kind, types.BaseTuple)
+        else word
+        for word, kind in zip(function.args, body.argtypes, strict=True)
+    ]
+    result = _call(context, builder, body, values)
+    builder.ret(I64(0) if body.restype == types.none else result)
 
 
-def _task_entry(context: Any, module: ir.Module, body: Any) -> None:
-    """The loop that each thread runs: claim the next task and do it, until there are none."""
-    function = ir.Function(module, ENTRY, module.name)
-    start, claim, work, done = (function.append_basic_block() for _ in range(4))
-    builder = ir.IRBuilder(start)
-    header = builder.bitcast(function.args[2], I64.as_pointer())
-    tasks = builder.load(builder.gep(header, [I64(1)]))
-    record = context.get_value_type(body.argtypes[0]).as_pointer()
-    job = builder.load(builder.bitcast(builder.gep(header, [I64(2)]), record))
-    builder.branch(claim)
-    builder.position_at_end(claim)
-    index = builder.atomic_rmw("add", header, I64(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", index, tasks), work, done)
-    builder.position_at_end(work)
-    _call(context, builder, body, [job, index])
-    builder.branch(claim)
-    builder.position_at_end(done)
-    builder.ret_void()
-
-
-@global_compiler_lock
-def _lower(function: Callable[..., Any], symbol: str) -> str:
-    """`function` is a task, or takes and returns integers."""
-    arguments = tuple(
-        field_type(p.annotation) for p in inspect.signature(function).parameters.values()
-    )
-    body, context = _lower_function(function, True, arguments), cpu_target.target_context
+def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: str) -> str:
+    body, context = lower(function, tuple(map(field_type, parameters)), True), target_context()
     module = context.create_module(symbol)
-    (_plain_entry if arguments[0] == types.int64 else _task_entry)(context, module, body.fndesc)
-    whole = _UnoptimisedLibrary(_codegen(), symbol)
+    _entry(context, module, body.fndesc)
+    whole = new_library(symbol)
     whole.add_ir_module(module)
     whole.add_linking_library(body.library)
     whole.finalize()
@@ -149,8 +104,8 @@ def new_machine() -> llvm.TargetMachine:
 _machine = cache(new_machine)
 
 
-def _optimise(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(_lower(function, symbol))
+def _optimise(code: str, symbol: str) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(code)
     module.triple, module.data_layout = TARGET.triple, str(_machine().target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name != symbol and not value.is_declaration:
@@ -164,9 +119,9 @@ def _optimise(function: Callable[..., Any], symbol: str) -> llvm.ModuleRef:
     return module
 
 
-def object_code(function: Callable[..., Any], symbol: str) -> bytes:
-    return bytes(_machine().emit_object(_optimise(function, symbol)))
+def object_code(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: str) -> bytes:
+    return bytes(_machine().emit_object(_optimise(_lower(function, parameters, symbol), symbol)))
 
 
-def assembly(function: Callable[..., Any], symbol: str) -> str:
-    return str(_machine().emit_assembly(_optimise(function, symbol)))
+def assembly(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: str) -> str:
+    return str(_machine().emit_assembly(_optimise(_lower(function, parameters, symbol), symbol)))

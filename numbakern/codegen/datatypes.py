@@ -10,8 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import models, register_model
+
+from ._compat import cgutils
 
 Shape = tuple[int, int]
 Definition = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: signature and emitter
@@ -34,7 +35,7 @@ class Tiled(types.Type):
     cell: ir.Type
 
 
-class Vector(Tiled):
+class VectorOf(Tiled):
     """`lanes` numbers that are computed on together."""
 
     def __init__(self, element: types.Type, lanes: int, shape: Shape = (1, 1)) -> None:
@@ -42,15 +43,18 @@ class Vector(Tiled):
         self.cell = ir.VectorType(element_ir(element), lanes)
         super().__init__(f"vector({element} x {lanes}, {shape})")
 
-    def of(self, element: types.Type) -> "Vector":
-        return Vector(element, self.lanes, self.shape)
+    def of(self, element: types.Type) -> "VectorOf":
+        return VectorOf(element, self.lanes, self.shape)
 
 
-class Pointer(Tiled):
+class PointerTo(Tiled):
     """The address of numbers in some format, or of records. Nothing checks its bounds."""
 
     def __init__(self, to: types.Type, shape: Shape = (1, 1)) -> None:
-        self.to, self.shape, self.cell = to, shape, ADDRESS
+        self.to, self.shape = to, shape
+        self.cell = (
+            ir.LiteralStructType([ADDRESS, I64]) if to.name == "format(dynamic)" else ADDRESS
+        )
         super().__init__(f"pointer({to}, {shape})")
 
     @property
@@ -58,8 +62,8 @@ class Pointer(Tiled):
         return self.to, self.shape  # not the name, which two record classes may share
 
 
-@register_model(Vector)
-@register_model(Pointer)
+@register_model(VectorOf)
+@register_model(PointerTo)
 class _TiledModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tiled: Tiled) -> None:
         super().__init__(manager, tiled, ir.ArrayType(tiled.cell, tiled.shape[0] * tiled.shape[1]))
@@ -70,9 +74,9 @@ def joint_shape(*operands: types.Type) -> Shape:
     return max(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
 
 
-def like(vector: Vector, *operands: types.Type) -> Vector:
+def like(vector: VectorOf, *operands: types.Type) -> VectorOf:
     """`vector`, grown to the shape that it broadcasts to with `operands`."""
-    return Vector(vector.element, vector.lanes, joint_shape(vector, *operands))
+    return VectorOf(vector.element, vector.lanes, joint_shape(vector, *operands))
 
 
 def each(
@@ -123,6 +127,21 @@ def constant(value: Any, number: float) -> ir.Constant:
 
 def shuffle(builder: ir.IRBuilder, a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def pieces(builder: ir.IRBuilder, value: Any, count: int) -> list[Any]:
+    """A vector, cut into `count` equal ones."""
+    size = value.type.count // count
+    starts = range(0, count * size, size)
+    return [shuffle(builder, value, value, range(at, at + size)) for at in starts]
+
+
+def joined(builder: ir.IRBuilder, vectors: Sequence[Any]) -> Any:
+    """Equal vectors end to end, with the last repeated to make their number a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
 
 
 def resize(builder: ir.IRBuilder, value: Any, wanted: ir.Type) -> Any:

@@ -1,11 +1,25 @@
 """The multiplication at the heart of the matmul kernels, in each CPU's best instructions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from .datatypes import I16, I32, Definition, call, constant, each, like, retyped, shuffle
+from .datatypes import (
+    I16,
+    I32,
+    Definition,
+    call,
+    constant,
+    each,
+    joined,
+    like,
+    pieces,
+    retyped,
+    shuffle,
+)
 from .target import LANES, TARGET
 from .vectors import emit_multiply_add, operation
 
@@ -22,11 +36,46 @@ _X86 = {
 def dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
     """Add to each lane of `sums` the products that lie in it: one float32, two int16 or four int8.
 
-    int8 `weights` have had `TARGET.code_offset` added. Where `TARGET.byte_dot_saturates`, two
-    neighbouring int8 `values` must sum to at most 128 in magnitude: 255 * 128 fits 16 bits.
+    On x86, int8 `weights` are unsigned. Where `TARGET.byte_dot_saturates`, two neighbouring
+    products must fit 16 bits together; `sums` may then be int16, with two products in each lane.
+    Floats may be longer than `sums`, and wrap round.
     """
-    emit = {types.float32: emit_multiply_add, types.int16: _pairs, types.int8: _bytes}
-    return each(like(sums, weights, values), (weights, values, sums), emit[values.element])
+    emit = {types.float32: emit_multiply_add, types.int16: _pairs, types.int8: _bytes}[
+        values.element
+    ]
+    if sums.element == types.int16:
+        emit = _byte_pairs
+    return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
+
+
+@operation
+def signed_dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
+    """`dot` of any signed int8 `weights`, where `TARGET.byte_dot_saturates`. No value is -128."""
+
+    def emit(builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
+        is_negative = builder.icmp_signed("<", a, a.type(None))
+        if LANES == 8:
+            b = call(builder, "llvm.x86.avx2.psign.b", b.type, b, a)
+        else:
+            b = builder.select(is_negative, builder.neg(b), b)
+        return _bytes(builder, builder.select(is_negative, builder.neg(a), a), b, sums)
+
+    return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
+
+
+def _by_register(emit: Callable[..., Any], builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
+    def cut(value: Any) -> list[Any]:
+        bits = value.type.count * getattr(value.type.element, "width", 32)
+        return pieces(builder, value, max(bits // _BITS, 1))
+
+    totals = cut(sums)
+    for index, pair in enumerate(zip(cut(a), cut(b), strict=True)):
+        totals[index % len(totals)] = emit(builder, *pair, totals[index % len(totals)])
+    return joined(builder, totals)
+
+
+def _byte_pairs(builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
+    return builder.add(sums, call(builder, f"llvm.x86.{_X86['bytes']}", sums.type, a, b))
 
 
 def _pairs(builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
@@ -44,7 +93,7 @@ def _bytes(builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
     if TARGET.has("dotprod"):
         return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _SUMS, sums, a, b)
     if TARGET.byte_dot_saturates:
-        pairs = call(builder, f"llvm.x86.{_X86['bytes']}", ir.VectorType(I16, 2 * LANES), a, b)
+        pairs = _byte_pairs(builder, a, b, ir.VectorType(I16, 2 * LANES)(None))
         return _pairs(builder, pairs, constant(pairs, 1), sums)
     wide, extend = retyped(a, I16), builder.zext if TARGET.code_offset else builder.sext
     products = builder.mul(extend(a, wide), builder.sext(b, wide))

@@ -23,19 +23,21 @@ FLOAT64 = Format("float64", types.float64)
 FLOAT32 = Format("float32", types.float32)
 BFLOAT16 = Format("bfloat16", types.int16, types.float32)
 FLOAT16 = Format("float16", types.int16, types.float32)
+FLOAT8 = Format("float8_e4m3", types.int8, types.float32)  # for reading only
 INT8 = Format("int8", types.int8)
 INT16 = Format("int16", types.int16)
 INT32 = Format("int32", types.int32)
 INT64 = Format("int64", types.int64)
 
+NUMPY_FORMATS = {f.stored: f for f in (FLOAT64, FLOAT32, INT8, INT16, INT32, INT64)}
+
 # A buffer that this variant does not have: it reads as zeros and ignores writes.
 ABSENT = Format("absent", types.float32)
 
 # A format known only at run time, for code outside the inner loops, where a branch is cheaper
-# than another variant. Its pointer holds the address above a tag; the null pointer is ABSENT.
-TAGGED = Format("tagged", types.float32)
-TAGS = (ABSENT, FLOAT32, BFLOAT16, FLOAT16, INT8)
-TAG_BITS = 3
+# than another variant. Its pointer is two fields: the address, and a place in this list.
+DYNAMIC = Format("dynamic", types.float32)
+DYNAMIC_FORMATS = (ABSENT, FLOAT32, BFLOAT16, FLOAT16)
 
 
 def widen(builder: ir.IRBuilder, stored: Any, format: Format) -> Any:
@@ -43,6 +45,14 @@ def widen(builder: ir.IRBuilder, stored: Any, format: Format) -> Any:
     if format == BFLOAT16:
         bits = builder.zext(stored, retyped(stored, I32))
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), retyped(bits, F32))
+    if format == FLOAT8:
+        # Moved into a float16, it is 256 times too small, and has a copy of its sign as the top bit
+        # of the exponent. Adding one step flips that bit for NaN alone, so xor sets it just then.
+        bits = builder.sext(stored, retyped(stored, I16))
+        bits = builder.shl(bits, constant(bits, 7))
+        top = builder.and_(builder.add(bits, constant(bits, 0x80)), constant(bits, 0x4000))
+        small = widen(builder, builder.xor(bits, top), FLOAT16)
+        return builder.fmul(small, constant(small, 256.0))
     if format == FLOAT16 and TARGET.has_float16:
         halves = builder.bitcast(stored, retyped(stored, ir.HalfType()))
         return builder.fpext(halves, retyped(stored, F32))

@@ -31,7 +31,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 def builtin(native: Native, constants: bytes) -> Callable[..., Any]:
-    """Python's own kind of function, which holds the GIL and costs a tenth of a ctypes call.
+    """Python's own kind of function, which holds the GIL and converts no argument.
 
     `native` gets the addresses of `constants` and of the array of arguments, and their number. It
     returns that of a new reference.

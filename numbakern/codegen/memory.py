@@ -6,25 +6,23 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from ._compat import AbstractTemplate, cgutils, infer_global
 from .datatypes import (
     I32,
     I64,
     Definition,
-    Pointer,
-    Vector,
+    PointerTo,
+    VectorOf,
     call,
     each,
     element_ir,
-    resize,
     spread,
     suffix,
 )
-from .formats import ABSENT, TAGGED, TAGS, Format, narrow, widen
-from .pointers import advance, split_tag
+from .formats import ABSENT, DYNAMIC, DYNAMIC_FORMATS, Format, narrow, widen
+from .pointers import advance
 from .records import as_declared
 from .target import CACHE_LINE, LANES, TARGET
 from .vectors import given, literal, operation
@@ -75,13 +73,13 @@ def _read(builder: ir.IRBuilder, address: Any, format: Format, lanes: int, count
     computed = ir.VectorType(element_ir(format.computed), lanes)
     if format == ABSENT:
         return computed(None)
-    if format == TAGGED:
-        plain, tag = split_tag(builder, address)
+    if format == DYNAMIC:
+        plain, number = cgutils.unpack_tuple(builder, address, 2)
 
         def case(format: Format) -> Callable[[], Any]:
-            return lambda: resize(builder, _read(builder, plain, format, lanes, count), computed)
+            return lambda: _read(builder, plain, format, lanes, count)
 
-        return _cases(builder, tag, [case(format) for format in TAGS])
+        return _cases(builder, number, list(map(case, DYNAMIC_FORMATS)))
 
     stored = ir.VectorType(element_ir(format.stored), lanes)
     address = builder.bitcast(address, stored.as_pointer())
@@ -101,13 +99,13 @@ def _read(builder: ir.IRBuilder, address: Any, format: Format, lanes: int, count
 def _write(builder: ir.IRBuilder, address: Any, format: Format, values: Any, count: Any) -> None:
     if format == ABSENT:
         return
-    if format == TAGGED:
-        plain, tag = split_tag(builder, address)
+    if format == DYNAMIC:
+        plain, number = cgutils.unpack_tuple(builder, address, 2)
 
         def case(format: Format) -> Callable[[], Any]:
             return lambda: _write(builder, plain, format, values, count)
 
-        _cases(builder, tag, [case(format) for format in TAGS if format.computed == types.float32])
+        _cases(builder, number, list(map(case, DYNAMIC_FORMATS)))
         return
 
     stored = narrow(builder, values, format)
@@ -131,7 +129,7 @@ def _write(builder: ir.IRBuilder, address: Any, format: Format, values: Any, cou
 @operation
 def load(_: Any, source: Any, count: Any = None, lanes: Any = None) -> Definition:
     """Read a vector, widened for computing. Lanes from `count` on are zero, and are not read."""
-    result = Vector(source.to.computed, literal(lanes, LANES), source.shape)
+    result = VectorOf(source.to.computed, literal(lanes, LANES), source.shape)
     is_counted = isinstance(count, types.Integer)
 
     def emit(builder: ir.IRBuilder, address: Any, count: Any, _: Any) -> Any:
@@ -152,9 +150,19 @@ def store(_: Any, destination: Any, values: Any, count: Any = None) -> Definitio
 
 
 @operation
+def copy(_: Any, destination: Any, source: Any, count: Any) -> Definition:
+    """Copy `count` numbers between places that do not overlap."""
+    return each(
+        types.void,
+        (destination, source, count),
+        lambda b, to, at, n: _copy(b, to, at, n, source.to),
+    )
+
+
+@operation
 def broadcast(_: Any, source: Any) -> Definition:
     """Read one number into every lane."""
-    result = Vector(source.to.computed, LANES, source.shape)
+    result = VectorOf(source.to.computed, LANES, source.shape)
 
     def emit(builder: ir.IRBuilder, address: Any) -> Any:
         value = builder.extract_element(_read(builder, address, source.to, 1, None), I32(0))
@@ -183,7 +191,7 @@ class _Indexing(AbstractTemplate):
     """`pointer[i]` reads or writes one number or one record."""
 
     def generic(self, args: Any, _: Any) -> Any:
-        if not isinstance(args[0], Pointer):
+        if not isinstance(args[0], PointerTo):
             return None
         item = getattr(args[0].to, "computed", args[0].to)
         if len(args) == 2:
@@ -191,7 +199,7 @@ class _Indexing(AbstractTemplate):
         return types.void(args[0], types.int64, item if isinstance(args[0].to, Format) else args[2])
 
 
-@lower_builtin(operator.getitem, Pointer, types.Integer)
+@lower_builtin(operator.getitem, PointerTo, types.Integer)
 def _get(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     to = signature.args[0].to
     address = advance(builder, builder.extract_value(args[0], 0), to, args[1])
@@ -200,7 +208,7 @@ def _get(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     return builder.load(builder.bitcast(address, context.get_value_type(to).as_pointer()))
 
 
-@lower_builtin(operator.setitem, Pointer, types.Integer, types.Any)
+@lower_builtin(operator.setitem, PointerTo, types.Integer, types.Any)
 def _set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     to = signature.args[0].to
     address = advance(builder, builder.extract_value(args[0], 0), to, args[1])

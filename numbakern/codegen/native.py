@@ -1,66 +1,76 @@
 """Machine code for one function: from the disk cache or the compiler, loaded on first use."""
 
 import os
-import threading
 from collections.abc import Callable
-from functools import cache, cached_property
-from pathlib import Path
-from typing import Any
+from functools import cache
+from typing import Any, get_type_hints
 
 import llvmlite.binding as llvm
 
 from . import cache as disk
 from . import compiler
+from ._compat import compiling
+from ._compat import global_compiler_lock as _lock
+from .identity import digest
 from .target import HOST, TARGET, runs_here
 
-_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit a compiler that is half way through
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 
 
-@cache
-def _engine() -> llvm.ExecutionEngine:
+def check_target() -> None:
     if not runs_here(TARGET):
         raise RuntimeError(
             f"kernels are set to use {TARGET}, but this CPU has {HOST}; "
             "unset NUMBAKERN_CPU and NUMBA_CPU_FEATURES"
         )
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    check_target()
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine())
 
 
 class Native:
-    """`variant` tells apart the closures of one function."""
+    """A C function of integers, of which the first may be a record's address instead."""
 
-    def __init__(self, function: Callable[..., Any], variant: str = "") -> None:
-        self.function, self._variant = function, variant
+    def __init__(self, function: Callable[..., Any]) -> None:
+        hints = get_type_hints(function, include_extras=True)
+        self.function = function
+        self.parameters = tuple(hint for name, hint in hints.items() if name != "return")
+        # Not a cached_property: in Python 3.11 they share a lock, which a fork can leave held.
+        self._address = 0
 
-    @cached_property
+    @property
     def symbol(self) -> str:
-        function = self.function
-        origin = f"{function.__module__}.{function.__qualname__}{self._variant}"
-        if not function.__module__.startswith("numbakern."):  # the cache knows only our sources
-            origin += Path(function.__code__.co_filename).read_text(encoding="utf-8")
-        return f"{function.__name__}_{disk.key(origin)}"
+        return f"{self.function.__name__}_{digest(self.function, self.parameters)}"
 
-    def object_code(self) -> bytes:
-        with _lock:
-            code = disk.read(self.symbol)
-            if code is None:
-                code = compiler.object_code(self.function, self.symbol)
-                disk.write(self.symbol, code)
-            return code
+    def _object_code(self, symbol: str) -> bytes:
+        code = disk.read(symbol)
+        if code is None:
+            code = compiler.object_code(self.function, self.parameters, symbol)
+            disk.write(symbol, code)
+        return code
+
+    def store(self) -> bool:
+        """Compile into the cache, without loading. Returns whether it is there."""
+        with compiling():
+            return self._object_code(symbol := self.symbol) == disk.read(symbol)
 
     def assembly(self) -> str:
-        with _lock:
-            return compiler.assembly(self.function, self.symbol)
+        with compiling():
+            return compiler.assembly(self.function, self.parameters, self.symbol)
 
-    @cached_property
+    @property
     def address(self) -> int:
-        with _lock:
-            engine = _engine()
-            if not engine.get_function_address(self.symbol):
-                engine.add_object_file(llvm.ObjectFileRef.from_data(self.object_code()))
-                engine.finalize_object()
-            return int(engine.get_function_address(self.symbol))
+        if not self._address:
+            with compiling():
+                engine, symbol = _engine(), self.symbol
+                if not engine.get_function_address(symbol):
+                    engine.add_object_file(llvm.ObjectFileRef.from_data(self._object_code(symbol)))
+                    engine.finalize_object()
+                self._address = engine.get_function_address(symbol)
+        return self._address

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, type_callable
 
-from .datatypes import Vector, each, like, spread
+from .datatypes import VectorOf, each, like, spread
 
 _ARITHMETIC = {  # operator: the instruction for floats, and for integers
     "add": ("fadd", "add"),
@@ -30,14 +30,14 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 def _define(name: str, emit: Callable[..., Any], element: types.Type | None = None) -> None:
     function = getattr(operator, f"__{name}__")
 
-    def typer(a: types.Type, b: types.Type) -> Vector | None:
-        vectors = [operand for operand in (a, b) if isinstance(operand, Vector)]
+    def typer(a: types.Type, b: types.Type) -> VectorOf | None:
+        vectors = [operand for operand in (a, b) if isinstance(operand, VectorOf)]
         if not vectors:
             return None
         return like(vectors[0], a, b).of(element or vectors[0].element)
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        vector = next(operand for operand in signature.args if isinstance(operand, Vector))
+        vector = next(operand for operand in signature.args if isinstance(operand, VectorOf))
         is_float = isinstance(vector.element, types.Float)
 
         def cell(builder: ir.IRBuilder, *pair: Any) -> Any:
@@ -47,7 +47,7 @@ def _define(name: str, emit: Callable[..., Any], element: types.Type | None = No
         return codegen(context, builder, signature, values)
 
     type_callable(function)(lambda _: typer)
-    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+    for operands in ((VectorOf, VectorOf), (VectorOf, types.Number), (types.Number, VectorOf)):
         lower_builtin(function, *operands)(lower)
 
 

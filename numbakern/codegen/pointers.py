@@ -5,12 +5,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import lower_builtin, lower_cast, type_callable
+from numba.extending import lower_builtin, type_callable
 
-from .datatypes import ADDRESS, I8, I64, Definition, Pointer, Shape, each, resize
-from .formats import ABSENT, TAG_BITS, TAGGED, TAGS, Format
-from .records import record_size, record_type
+from ._compat import cgutils
+from .datatypes import ADDRESS, I8, I64, Definition, PointerTo, Shape, each, resize
+from .formats import DYNAMIC, DYNAMIC_FORMATS, NUMPY_FORMATS, Format
+from .records import record_type, size_of
 from .vectors import literal, operation
 
 
@@ -22,34 +22,34 @@ def _pointee(argument: types.Type) -> types.Type:
 
 
 def _size(pointee: types.Type) -> int:
-    return pointee.size if isinstance(pointee, Format) else record_size(pointee)
+    return pointee.size if isinstance(pointee, Format) else size_of(pointee)
 
 
-def split_tag(builder: ir.IRBuilder, tagged: Any) -> tuple[Any, Any]:
-    """The address and the tag of a TAGGED pointer."""
-    word = builder.ptrtoint(tagged, I64)
-    address = builder.inttoptr(builder.lshr(word, I64(TAG_BITS)), ADDRESS)
-    return address, builder.and_(word, I64((1 << TAG_BITS) - 1))
+def _plain(builder: ir.IRBuilder, cell: Any) -> Any:
+    """The address alone, of any pointer."""
+    return cell if cell.type == ADDRESS else builder.extract_value(cell, 0)
 
 
-def advance(builder: ir.IRBuilder, address: Any, pointee: types.Type, count: Any) -> Any:
-    size = I64(_size(pointee))
-    if pointee == TAGGED:
-        # Each byte of this word is the size of one tag's format, already above the tag bits.
-        sizes = sum(format.size << TAG_BITS + 8 * tag for tag, format in enumerate(TAGS))
-        place = builder.mul(split_tag(builder, address)[1], I64(8))
-        size = builder.and_(builder.lshr(I64(sizes), place), I64(0xFF))
-    return builder.gep(address, [builder.mul(resize(builder, count, I64), size)])
+def advance(builder: ir.IRBuilder, cell: Any, pointee: types.Type, count: Any) -> Any:
+    count = resize(builder, count, I64)
+    if pointee != DYNAMIC:
+        return builder.gep(cell, [builder.mul(count, I64(_size(pointee)))])
+    sizes = ir.Constant(ir.VectorType(I64, 4), [format.size for format in DYNAMIC_FORMATS])
+    size = builder.extract_element(sizes, builder.extract_value(cell, 1))
+    moved = builder.gep(_plain(builder, cell), [builder.mul(count, size)])
+    return builder.insert_value(cell, moved, 0)
 
 
 @operation
 def pointer(_: Any, address: Any, to: Any) -> Definition:
-    """An integer address, or another plain pointer, as a pointer to a format or a record class."""
+    """An integer address, or another pointer, as a pointer to a format or a record class."""
 
     def emit(builder: ir.IRBuilder, value: Any, _: Any) -> Any:
-        return value if isinstance(address, Pointer) else builder.inttoptr(value, ADDRESS)
+        if isinstance(address, PointerTo):
+            return _plain(builder, value)
+        return builder.inttoptr(value, ADDRESS)
 
-    result = Pointer(_pointee(to), getattr(address, "shape", (1, 1)))
+    result = PointerTo(_pointee(to), getattr(address, "shape", (1, 1)))
     return each(result, (address, to), emit)
 
 
@@ -59,15 +59,21 @@ def address_of(_: Any, plain: Any) -> Definition:
 
 
 @operation
-def untagged(_: Any, tagged: Any, format: Any) -> Definition:
-    """A TAGGED pointer whose format the kernel knows after all."""
-    return each(Pointer(_pointee(format)), (tagged, format), lambda b, x, _: split_tag(b, x)[0])
+def elements(_: Any, array: types.Array) -> Definition:
+    """A pointer to a numpy array's first element. The caller keeps the array alive."""
+    result = PointerTo(NUMPY_FORMATS[array.dtype])
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return cgutils.pack_array(builder, [builder.bitcast(data, ADDRESS)])
+
+    return result(array), codegen
 
 
 @operation
 def exists(_: Any, address: Any) -> Definition:
     """Whether a pointer is other than null."""
-    return each(types.boolean, (address,), cgutils.is_not_null)
+    return each(types.boolean, (address,), lambda b, x: cgutils.is_not_null(b, _plain(b, x)))
 
 
 @operation
@@ -80,11 +86,11 @@ def stack(_: Any, format: Any, count: Any) -> Definition:
         room.align = 64
         return builder.bitcast(room, ADDRESS)
 
-    return each(Pointer(_pointee(format)), (format, count), emit)
+    return each(PointerTo(_pointee(format)), (format, count), emit)
 
 
 def _fan_out(
-    start: Pointer, offsets: types.Type, last: types.Type, count: Any, shape: Shape
+    start: PointerTo, offsets: types.Type, last: types.Type, count: Any, shape: Shape
 ) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         cells = []
@@ -92,7 +98,7 @@ def _fan_out(
             clamped = builder.select(
                 builder.icmp_signed("<", args[2], I64(index)), args[2], I64(index)
             )
-            if isinstance(offsets, Pointer):
+            if isinstance(offsets, PointerTo):
                 table = builder.bitcast(builder.extract_value(args[1], 0), I64.as_pointer())
                 offset = builder.load(builder.gep(table, [clamped]))
             else:
@@ -100,7 +106,7 @@ def _fan_out(
             cells.append(advance(builder, builder.extract_value(args[0], 0), start.to, offset))
         return cgutils.pack_array(builder, cells)
 
-    return Pointer(start.to, shape)(start, offsets, last, count), codegen
+    return PointerTo(start.to, shape)(start, offsets, last, count), codegen
 
 
 @operation
@@ -121,7 +127,7 @@ def across(_: Any, start: Any, offsets: Any, last: Any, columns: Any) -> Definit
 @operation
 def grid(_: Any, row: Any, stride: Any, rows: Any) -> Definition:
     """Repeat a row of pointers downwards, each time `stride` further on."""
-    result = Pointer(row.to, (literal(rows), row.shape[1]))
+    result = PointerTo(row.to, (literal(rows), row.shape[1]))
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         cells = [
@@ -135,8 +141,8 @@ def grid(_: Any, row: Any, stride: Any, rows: Any) -> Definition:
 
 
 def _type_move(_: Any) -> Any:
-    def typer(start: types.Type, count: types.Type) -> Pointer | None:
-        return start if isinstance(start, Pointer) and isinstance(count, types.Integer) else None
+    def typer(start: types.Type, count: types.Type) -> PointerTo | None:
+        return start if isinstance(start, PointerTo) and isinstance(count, types.Integer) else None
 
     return typer
 
@@ -145,23 +151,13 @@ type_callable(operator.add)(_type_move)
 type_callable(operator.sub)(_type_move)
 
 
-@lower_builtin(operator.add, Pointer, types.Integer)
+@lower_builtin(operator.add, PointerTo, types.Integer)
 def _add(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     start = signature.return_type
     _, codegen = each(start, signature.args, lambda b, at, n: advance(b, at, start.to, n))
     return codegen(context, builder, signature, args)
 
 
-@lower_builtin(operator.sub, Pointer, types.Integer)
+@lower_builtin(operator.sub, PointerTo, types.Integer)
 def _subtract(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     return _add(context, builder, signature, (args[0], builder.neg(args[1])))
-
-
-@lower_cast(Pointer, Pointer)
-def _tag(context: Any, builder: ir.IRBuilder, have: Pointer, want: Pointer, value: Any) -> Any:
-    """A plain pointer may fill a record's TAGGED field."""
-    if want.to != TAGGED or have.to not in TAGS or have.to == ABSENT:
-        raise TypeError(f"cannot use {have} as {want}")
-    word = builder.shl(builder.ptrtoint(builder.extract_value(value, 0), I64), I64(TAG_BITS))
-    tagged = builder.inttoptr(builder.or_(word, I64(TAGS.index(have.to))), ADDRESS)
-    return cgutils.pack_array(builder, [tagged])

@@ -1,36 +1,63 @@
 """Records: named tuples that Python packs into memory and that kernels read back.
 
-Every field is eight bytes, so there is no padding to agree on. A field is an `int`, a `float`,
-another record, or a pointer, which Python fills with an address.
+A field is an `int`, a `bool`, a `float`, a pointer or another record, as its annotation says. All
+are made of eight-byte words, so there is no padding to agree on.
 """
 
+import operator
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
 
+import numpy as np
 from numba import types
 
-from .datatypes import Pointer
-from .formats import FLOAT32, FLOAT64, INT8, INT64, TAGGED
+from .datatypes import PointerTo
+from .formats import ABSENT, DYNAMIC, DYNAMIC_FORMATS, Format
 
-Bytes = Annotated[Any, INT8]
-Integers = Annotated[Any, INT64]
-Singles = Annotated[Any, FLOAT32]
-Doubles = Annotated[Any, FLOAT64]
-Floats = Annotated[Any, TAGGED]  # float32, bfloat16, float16 or int8, as its tag says
+
+@dataclass(frozen=True, slots=True)
+class Late:
+    """An integer or address that is known only when a program runs: an argument plus an offset."""
+
+    argument: int
+    offset: int = 0
+
+    def __add__(self, more: int) -> "Late":
+        return Late(self.argument, self.offset + more)
+
+
+class Typed(NamedTuple):
+    """What fills a `Floats` field. The default is null: it reads as zeros, and ignores writes."""
+
+    address: Any = 0
+    format: Format = ABSENT
+
+    def after(self, elements: int) -> "Typed":
+        return Typed(self.address + elements * self.format.size, self.format)
+
+
+_SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
+_DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
 def field_type(annotation: Any) -> types.Type:
     if get_origin(annotation) is Annotated:
         to = annotation.__metadata__[0]
-        return Pointer(to if isinstance(to, types.Type) else record_type(to))
-    return {int: types.int64, float: types.float64}.get(annotation) or record_type(annotation)
+        return PointerTo(to if isinstance(to, types.Type) else record_type(to))
+    return _SCALARS.get(annotation) or record_type(annotation)
 
 
 @cache
-def record_type(record: type) -> types.BaseTuple:
-    fields = [field_type(annotation) for annotation in record.__annotations__.values()]
-    return types.BaseTuple.from_types(fields, record)
+def record_type(record: Any) -> types.BaseTuple:
+    hints = get_type_hints(record, include_extras=True) if hasattr(record, "_fields") else {}
+    if not hints:
+        raise TypeError(
+            f"{record!r} cannot be in a record; use int, bool, float, a pointer or a NamedTuple"
+        )
+    return types.BaseTuple.from_types([field_type(hints[name]) for name in record._fields], record)
 
 
 def as_declared(context: Any, builder: Any, record: Any, kind: types.BaseTuple) -> Any:
@@ -43,26 +70,46 @@ def as_declared(context: Any, builder: Any, record: Any, kind: types.BaseTuple) 
     return context.make_tuple(builder, declared, fields)
 
 
-def _codes(kind: types.Type) -> str:
+def size_of(kind: types.Type) -> int:
     if isinstance(kind, types.BaseTuple):
-        return "".join(map(_codes, kind))
-    return "d" if kind == types.float64 else "q"
+        return sum(map(size_of, kind))
+    return 16 if kind == PointerTo(DYNAMIC) else 8
 
 
-def record_size(kind: types.BaseTuple) -> int:
-    return 8 * len(_codes(kind))
+def _integer(value: Any) -> tuple[Any]:
+    """An array stands for a column of a table of records."""
+    return (value if type(value) in (Late, np.ndarray) else operator.index(value),)
 
 
-def layout(record: type, header: str = "") -> struct.Struct:
-    """The memory layout of a record class, after `header` in `struct`'s notation."""
-    return struct.Struct(header + _codes(record_type(record)))
+def _float(value: Any) -> tuple[int]:
+    return _WORD.unpack(_DOUBLE.pack(value))
 
 
-def flatten(record: tuple[Any, ...]) -> list[Any]:
-    words = []
-    for field in record:
-        if isinstance(field, tuple):
-            words += flatten(field)
-        else:
-            words.append(field)
-    return words
+def _typed(value: Typed) -> tuple[int | Late, int]:
+    return *_integer(value.address), DYNAMIC_FORMATS.index(value.format)
+
+
+def _packer(kind: types.Type) -> Callable[[Any], Any]:
+    if isinstance(kind, types.BaseTuple):
+        return packer(kind.instance_class)
+    return {types.float64: _float, PointerTo(DYNAMIC): _typed}.get(kind, _integer)
+
+
+@cache
+def packer(record: Any) -> Callable[[Any], list[Any]]:
+    """A function that gives the words of `record` from any object with its fields, by name."""
+    fields = list(zip(record._fields, map(_packer, record_type(record)), strict=True))
+
+    def pack(values: Any) -> list[Any]:
+        words: list[Any] = []
+        for name, pack_field in fields:
+            try:
+                words += pack_field(getattr(values, name))
+            except (TypeError, AttributeError, struct.error) as error:
+                raise TypeError(
+                    f"{record.__name__}.{name} cannot be {getattr(values, name, 'missing')!r} "
+                    f"({error}); give it the type that the record declares"
+                ) from None
+        return words
+
+    return pack

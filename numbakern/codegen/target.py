@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
-from numpy._core._multiarray_umath import __cpu_features__
+
+from ._compat import numpy_cpu_features
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Target:
 
 def _level(architecture: str, cpu: str, features: str) -> Target:
     host = llvm.get_process_triple()
-    triple = host if host.startswith(architecture) else f"{architecture}-unknown-linux-gnu"
+    is_host = host.replace("arm64", "aarch64").startswith(architecture)  # Apple's name for it
+    triple = host if is_host else f"{architecture}-unknown-linux-gnu"
     return Target(triple, cpu, ",".join(f"+{feature}" for feature in features.split()))
 
 
@@ -109,7 +111,7 @@ def _host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot read them on every system
         features = ""
-    if __cpu_features__.get("ASIMDDP"):  # which LLVM leaves out of its list for Arm
+    if numpy_cpu_features().get("ASIMDDP"):  # which LLVM leaves out of its list for Arm
         features = f"+dotprod,{features}".rstrip(",")
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 

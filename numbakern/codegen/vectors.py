@@ -7,11 +7,23 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import formats
-from .datatypes import I32, Definition, Vector, call, each, like, resize, shuffle, spread, suffix
+from ._compat import cgutils
+from .datatypes import (
+    I32,
+    Definition,
+    VectorOf,
+    call,
+    each,
+    joined,
+    like,
+    resize,
+    shuffle,
+    spread,
+    suffix,
+)
 from .target import LANES, TARGET
 
 operation = intrinsic(prefer_literal=True)
@@ -31,28 +43,28 @@ def given(*arguments: Any) -> tuple[types.Type, ...]:
     return tuple(types.Omitted(None) if argument is None else argument for argument in arguments)
 
 
-def _first_vector(*operands: types.Type) -> Vector:
-    return like(next(x for x in operands if isinstance(x, Vector)), *operands)
+def _first_vector(*operands: types.Type) -> VectorOf:
+    return like(next(x for x in operands if isinstance(x, VectorOf)), *operands)
 
 
 @operation
 def fill(_: Any, value: Any, format: Any, lanes: Any = None) -> Definition:
     """A vector with `value` in every lane."""
-    result = Vector(format.instance_type.computed, literal(lanes, LANES))
+    result = VectorOf(format.instance_type.computed, literal(lanes, LANES))
     return each(result, given(value, format, lanes), lambda b, x, *_: spread(b, x, result.cell))
 
 
 @operation
 def repeat(_: Any, values: Any, rows: Any, columns: Any) -> Definition:
     """Broadcast a vector, a row or a column to a whole tile."""
-    result = Vector(values.element, values.lanes, (literal(rows), literal(columns)))
+    result = VectorOf(values.element, values.lanes, (literal(rows), literal(columns)))
     return each(result, (values, rows, columns), lambda _, x, *__: x)
 
 
 @operation
 def lane_numbers(_: Any, lanes: Any) -> Definition:
     """0, 1, 2, ... as int32."""
-    result = Vector(types.int32, literal(lanes))
+    result = VectorOf(types.int32, literal(lanes))
     return each(result, (lanes,), lambda *_: ir.Constant(result.cell, list(range(result.lanes))))
 
 
@@ -65,8 +77,11 @@ def convert(_: Any, values: Any, format: Any) -> Definition:
 
 @operation
 def reinterpret(_: Any, values: Any, format: Any) -> Definition:
-    """The same bits, read as another type of the same size."""
-    result = values.of(format.instance_type.computed)
+    """The same bits, read as another type, in as many lanes as they fill."""
+    element = format.instance_type.computed
+    result = VectorOf(
+        element, values.lanes * values.element.bitwidth // element.bitwidth, values.shape
+    )
     return each(result, (values, format), lambda b, x, _: b.bitcast(x, result.cell))
 
 
@@ -91,7 +106,7 @@ def where(_: Any, condition: Any, a: Any, b: Any) -> Definition:
     return each(result, (condition, a, b), emit)
 
 
-def _unary(name: str, values: Vector) -> Definition:
+def _unary(name: str, values: VectorOf) -> Definition:
     name = f"llvm.{name}.{suffix(values.cell)}"
     return each(values, (values,), lambda builder, x: call(builder, name, x.type, x))
 
@@ -171,7 +186,7 @@ def swap(_: Any, values: Any, distance: Any) -> Definition:
 def every(_: Any, values: Any, distance: Any) -> Definition:
     """Lanes 0, distance, 2 * distance, ..."""
     order = range(0, values.lanes, literal(distance))
-    result = Vector(values.element, len(order), values.shape)
+    result = VectorOf(values.element, len(order), values.shape)
     return each(result, (values, distance), lambda b, x, _: shuffle(b, x, x, order))
 
 
@@ -211,13 +226,11 @@ def total(_: Any, values: Any) -> Definition:
 @operation
 def totals(_: Any, tile: Any) -> Definition:
     """One vector with a lane for each cell of a float tile, column after column: its sum."""
-    result = Vector(tile.element, tile.shape[0] * tile.shape[1])
+    result = VectorOf(tile.element, tile.shape[0] * tile.shape[1])
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         vectors, places = _fold(builder, cgutils.unpack_tuple(builder, args[0]))
-        while len(vectors) > 1:
-            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-            vectors = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-        return cgutils.pack_array(builder, [shuffle(builder, vectors[0], vectors[0], places)])
+        whole = joined(builder, vectors)
+        return cgutils.pack_array(builder, [shuffle(builder, whole, whole, places)])
 
     return result(tile), codegen

@@ -1,70 +1,105 @@
-"""The experts' backward pass. It recomputes the first projections, so nothing large is saved."""
+"""The experts' backward pass. It recomputes the first projections, so nothing large is saved.
+
+sort, pack x -> W1, W3 -> grad @ W2 -> the activation's slope -> @ W1 -> @ W3 -> sum
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..quantized.packing import choose_packing
-from ..quantized.projection import Grouping, padded_zeros, project_back, projector
+from ..codegen import Typed
+from ..quantized.phases import add_transposed, padded
+from ..quantized.stored import describe
+from ..runtime.prepared import Prepared
+from ..runtime.program import Program
 from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, tagged
-from ..runtime.threads import pool
-from .activations import ACTIVATIONS, ActivateBackJob, activate_back_kernel
-from .experts import Experts, check_indices, describe
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
+from .activations import ACTIVATIONS, check_activation
+from .experts import bad_index, check_indices, checked
+from .kernels.activate import ActivateBackJob, BiasBackJob, activate_back_kernel, bias_back_kernel
+from .phases import add_gate_and_up, add_sorting, add_sum
+
+
+@Prepared
+def _chunk(
+    inputs: Any, tensors: Any, activation: str, limit: float, formats: str
+) -> Callable[..., Any]:
+    """For contiguous [T, ...] inputs, with the gradient in float32 and the indices in int64."""
+    (_, x, indices, weights), program = inputs, Program()
+    w = checked(x, indices, weights, tensors, formats)
+    (experts, inner, dim), (tokens, chosen) = w.shape, indices.shape
+    grad, x_at, indices_at, weights_at, x_grads, weight_grads = program.arguments(6)
+
+    chunk = add_sorting(program, indices_at, 0, tokens, chosen, experts)
+    room = program.room(4 * chunk.size * 2 * inner)
+    gate, up = add_gate_and_up(program, w, chunk, typed(x_at, x.dtype), False, room)
+    sums = program.room(4 * chunk.size * padded(max(inner, dim)))  # of the hidden values, then of x
+    add_transposed(program, w.w2, chunk.slots, grad, sums)
+    slopes = ActivateBackJob(
+        gate=gate,
+        up=up,
+        grad=sums,
+        grad_stride=padded(inner),
+        slot_of=chunk.slot_of,
+        weights=typed(weights_at, weights.dtype),
+        weight_grads=weight_grads,
+        inner=inner,
+        limit=limit,
+    )
+    program.add(activate_back_kernel(ACTIVATIONS[activation]), slopes, chunk.size)
+    if w.w2.bias is not None:
+        biases = BiasBackJob(
+            grad=grad,
+            indices=indices_at,
+            w2=describe(program, w.w2).each,
+            weight_grads=weight_grads,
+            experts=experts,
+            chosen=chosen,
+            dim=dim,
+        )
+        program.add(bias_back_kernel, biases, chunk.size)
+    add_transposed(program, w.w1, chunk.own_slots, gate, sums)
+    if w.w3:
+        add_transposed(program, w.w3, chunk.own_slots, up, sums, adds=True)  # type: ignore[arg-type]
+    add_sum(program, chunk, sums, padded(dim), Typed(), typed(x_grads, x.dtype), dim)
+    launch = program.finish(chunk.size * 5 * inner * dim)
+
+    def run(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        results = inputs[1].new_empty(tokens, dim), inputs[0].new_empty(tokens, chosen)
+        if bad := launch(*map(Tensor.data_ptr, (*inputs, *results))):
+            raise bad_index(inputs[2], bad - 1, experts)
+        return results
+
+    return run
 
 
 def backward(
     grad: Tensor,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    experts: Experts,
+    inputs: tuple[Tensor, ...],
+    tensors: tuple[Any, ...],
     activation: str,
-    limit: float,
+    limit: float | None,
+    formats: str,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of the routing weights."""
-    w1, w2, w3 = describe(x, indices, weights, experts)
+    (x, indices, weights), limit = inputs, check_activation(activation, limit)
+    experts, inner, dim = checked(x, indices, weights, tensors, formats).shape
+    chosen = indices.shape[-1]
     check("grad", grad, FLOAT_DTYPES)
     if grad.shape != x.shape:
         raise ValueError(f"grad has shape {list(grad.shape)}, but x has {list(x.shape)}")
-    (count, inner, dim), chosen = experts.w1.shape, indices.shape[-1]
-    check_indices(indices, count)
-    grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
+    check_indices(indices, experts)
 
-    packing = choose_packing(x.itemsize, int8=False)
-    first_projections = [w1] if experts.w3 is None else [w1, w3]
-    per_token = 4 * (chosen * (3 * inner + 3 * dim + 128) + 3 * dim)
-    tensors = [
-        t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, grad_x, grad_weights)
-    ]
+    results = x.new_empty(x.shape), weights.new_empty(weights.shape)
+    rows = [t.reshape(-1, t.shape[-1]) for t in (grad, *inputs, *results)]
+    dtypes = torch.float32, x.dtype, torch.int64, weights.dtype
+    per_token = 4 * (chosen * (2 * inner + padded(max(inner, dim)) + 8) + 6 * padded(dim))
     for first, size in chunks(x.numel() // dim, per_token):
-        grad_y, x, indices, weights, to_x, to_weights = (t[first : first + size] for t in tensors)
-        grad_y, x = contiguous(grad_y.float()), contiguous(x)
-        expert, order = (indices.flatten().long() % count).sort(stable=True)
-        starts = torch.searchsorted(expert, torch.arange(count + 1, device="cpu"))
-        token, slots = order // chosen, order.numel()
-
-        by_token = Grouping(starts, token * packing.row_bytes(dim))
-        gate_and_up = grad_y.new_empty(len(first_projections), slots, inner)
-        for matrices, out in zip(first_projections, gate_and_up, strict=True):
-            project = projector(0, len(x), (inner, dim), matrices, packing, by_token)
-            project(tagged(x), tagged(out))
-        grad_hidden = padded_zeros(slots, inner)
-        project_back(grad_y, w2, Grouping(starts, token * (4 * dim)), grad_hidden)
-
-        per_slot = weights.flatten()[order].float()
-        up = 0 if experts.w3 is None else gate_and_up[1].data_ptr()
-        hidden = (grad_hidden.data_ptr(), grad_hidden.stride(0))
-        job = ActivateBackJob(
-            gate_and_up.data_ptr(), up, *hidden, per_slot.data_ptr(), inner, limit
-        )
-        activate_back_kernel(ACTIVATIONS[activation])(job, slots, pool(4 * slots * inner))
-        if experts.bias2 is not None:
-            per_slot += grad_y[token].mul_(experts.bias2[expert]).sum(-1)
-        to_weights.view(-1)[order] = per_slot.to(to_weights.dtype)
-
-        grad_slots = padded_zeros(slots, dim)
-        in_order = Grouping(starts, torch.arange(slots, device="cpu") * (4 * inner))
-        for matrices, grad_out in zip(first_projections, gate_and_up, strict=True):
-            project_back(grad_out, matrices, in_order, grad_slots)
-        to_x.copy_(torch.zeros_like(grad_y).index_add_(0, token, grad_slots))
-    return grad_x, grad_weights
+        parts = [t[first : first + size] for t in rows]
+        ready = tuple(contiguous(t.to(dtype)) for t, dtype in zip(parts, dtypes, strict=False))
+        found = _chunk(ready, tensors, activation, limit, formats)
+        for target, values in zip(parts[-2:], found, strict=True):
+            target.copy_(values)
+    return results

@@ -1,5 +1,6 @@
 """`fused_experts`, and the torch operators behind it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,43 +8,52 @@ from torch import Tensor
 
 from ..quantized.weights import is_int8
 from ..runtime import operators
-from .activations import check_activation
 from .backward import backward
-from .experts import Experts, check_shapes
-from .forward import Options, forward
+from .experts import ALL_INT8, Experts, check_shapes, flatten, unflatten
+from .forward import forward
+from .routing import Router, Routes
 
 _TENSORS = (
-    "Tensor x, Tensor indices, Tensor weights, Tensor w1, Tensor w2, Tensor? w3, Tensor scales1, "
-    "Tensor scales2, Tensor? scales3, Tensor? bias1, Tensor? bias2, Tensor? bias3"
+    "Tensor x, Tensor indices, Tensor weights, Tensor w1, Tensor w2, Tensor? w3, Tensor? scales1, "
+    "Tensor? scales2, Tensor? scales3, Tensor? bias1, Tensor? bias2, Tensor? bias3"
 )
-_INPUTS = 3  # x, indices and weights come first; then the `Experts`, and last the `Options`
-_EXPERTS_END = _INPUTS + len(Experts._fields)
+_FORMATS = f'str formats="{ALL_INT8}", Tensor[]? others=None'  # as `flatten` gives them
+_INPUTS = 3  # x, indices and weights come first, and then the `Experts`
+_END = _INPUTS + len(Experts._fields)
+
+
+def _split(arguments: Sequence[Any], options: int) -> tuple[Any, Any, Any]:
+    """An operator's inputs, its flat weights, and its options with the formats last."""
+    given = arguments[_END + options :]  # the dispatcher leaves out those at their defaults
+    formats, others = given[0] if given else ALL_INT8, given[1] if len(given) > 1 else None
+    tensors = (*arguments[_INPUTS:_END], *(others or ()))
+    return tuple(arguments[:_INPUTS]), tensors, (*arguments[_END : _END + options], formats)
 
 
 def _run(*arguments: Any) -> Any:
-    return forward(arguments[:_INPUTS], arguments[_INPUTS:_EXPERTS_END], *arguments[_EXPERTS_END:])
+    inputs, tensors, options = _split(arguments, 4)
+    return forward(inputs, tensors, None, *options)
 
 
-def _fake(x: Tensor, indices: Tensor, weights: Tensor, w1: Tensor, *rest: Any) -> Tensor:
-    check_shapes(x, indices, weights, w1)
-    return x.new_empty(x.shape, dtype=rest[-1])
+def _fake(*arguments: Any) -> Tensor:
+    (x, indices, weights), tensors, (*_, out_dtype, formats) = _split(arguments, 4)
+    check_shapes(x, indices, weights, unflatten(tensors, formats).shape)
+    return x.new_empty(x.shape, dtype=out_dtype)
 
 
-def _run_backward(grad: Tensor, x: Tensor, indices: Tensor, weights: Tensor, *rest: Any) -> Any:
-    *tensors, activation, limit = rest
-    experts, limit = Experts(*tensors), check_activation(activation, limit)
-    with torch.autocast("cpu", enabled=False):
-        return backward(grad, x, indices, weights, experts, activation, limit)
+def _run_backward(grad: Tensor, *arguments: Any) -> Any:
+    inputs, tensors, options = _split(arguments, 2)
+    return backward(grad, inputs, tensors, *options)
 
 
 _EXPERTS = operators.define(
-    f"fused_experts({_TENSORS}, str activation, float? limit, bool int8, ScalarType out_dtype)"
-    " -> Tensor",
+    f"fused_experts({_TENSORS}, str activation, float? limit, bool int8, ScalarType out_dtype, "
+    f"{_FORMATS}) -> Tensor",
     _run,
     _fake,
 )
 _EXPERTS_BACKWARD = operators.define(
-    f"fused_experts_backward(Tensor grad, {_TENSORS}, str activation, float? limit)"
+    f"fused_experts_backward(Tensor grad, {_TENSORS}, str activation, float? limit, {_FORMATS})"
     " -> (Tensor, Tensor)",
     _run_backward,
     lambda _, x, __, weights, *___: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
@@ -51,35 +61,48 @@ _EXPERTS_BACKWARD = operators.define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operators.refuse_frozen(Experts._fields, inputs[_INPUTS:_EXPERTS_END])
-    ctx.save_for_backward(*inputs[:_EXPERTS_END])
-    ctx.options = Options(*inputs[_EXPERTS_END:])
+    operators.refuse_frozen(Experts._fields, inputs[_INPUTS:_END])
+    activation, limit, _, _, formats, others = inputs[_END:]
+    ctx.save_for_backward(*inputs[:_END], *(others or ()))
+    ctx.options = activation, limit, formats
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    activation, limit, *_ = ctx.options
-    grad_x, grad_weights = _EXPERTS_BACKWARD(grad, *ctx.saved_tensors, activation, limit)
-    return grad_x, None, grad_weights, *[None] * len(Experts._fields + Options._fields)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    grad_x, grad_weights = _EXPERTS_BACKWARD(
+        grad, *saved[:_END], *ctx.options, [*saved[_END:]] or None
+    )
+    rest = (
+        [None] * len(n) if isinstance(n, list) else None for n in ctx.needs_input_grad[_INPUTS:]
+    )
+    return grad_x, None, grad_weights, *rest
 
 
 operators.define_gradient(_EXPERTS, _backward, _save)
-operators.refuse_gradient(_EXPERTS_BACKWARD, "int8 experts have no second derivative")
+operators.refuse_gradient(_EXPERTS_BACKWARD, "quantised experts have no second derivative")
 
 
 def apply_experts(
     x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
+    routes: Router | Routes,
     experts: Experts,
     activation: str,
     limit: float | None,
     activation_dtype: torch.dtype | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    run = _EXPERTS if operators.is_watched(x, weights, *experts) else _run
-    return run(
-        x, indices, weights, *experts, activation, limit, is_int8(activation_dtype), out_dtype
-    )
+    """Every call of the experts comes through here. A `Router` becomes part of their program,
+    unless something watches: that must see it as an operator of its own.
+    """
+    tensors, formats = flatten(experts)
+    int8 = is_int8(activation_dtype, default=formats != ALL_INT8)
+    options = activation, limit, int8, out_dtype, formats
+    if operators.is_watched(x, routes[0], routes[1], *tensors):
+        count = len(experts)
+        return _EXPERTS(x, *routes.of(x), *tensors[:count], *options, [*tensors[count:]] or None)
+    if type(routes) is Router:
+        return forward((x,), routes[:2] + tensors, routes[2:], *options)
+    return forward((x, *routes), tensors, None, *options)
 
 
 def fused_experts(
@@ -89,8 +112,8 @@ def fused_experts(
     w1: Tensor,
     w2: Tensor,
     w3: Tensor | None,
-    scales1: Tensor,
-    scales2: Tensor,
+    scales1: Tensor | None,
+    scales2: Tensor | None,
     scales3: Tensor | None,
     *,
     bias1: Tensor | None = None,
@@ -110,10 +133,12 @@ def fused_experts(
             may be the halves of one tensor. `w3` and `scales3` are None for experts with no gate.
         w2: int8 [E, D, I].
         scales1, scales2, scales3: one float for each row: [E, I], [E, D] and [E, I].
+            In place of codes and scales, each weight may be a `QuantizedWeight` and None.
         bias1, bias2, bias3: shaped like the scales, and added after them.
         activation: "silu", "gelu", "gelu_tanh", "relu", "relu2", or gpt-oss's "clamped_swiglu".
         limit: clamps `W1 @ x` from above and `W3 @ x` on both sides. "clamped_swiglu" has 7.
         activation_dtype: `torch.int8` rounds activations to 8 bits in small groups, for speed.
+            That is the default for a `QuantizedWeight` in blocks; `torch.int16` keeps 16.
 
     Gradients reach `x` and `expert_weights`. An expert that does not exist raises IndexError, and
     a wrong dtype, shape, device or layout TypeError or ValueError.
@@ -125,5 +150,5 @@ def fused_experts(
     """
     x = operators.autocast(x)
     experts = Experts(w1, w2, w3, scales1, scales2, scales3, bias1, bias2, bias3)
-    options = (activation, limit, activation_dtype, x.dtype)
-    return apply_experts(x, expert_indices, expert_weights, experts, *options)
+    routes = Routes(expert_indices, expert_weights)
+    return apply_experts(x, routes, experts, activation, limit, activation_dtype, x.dtype)

@@ -4,20 +4,26 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..quantized.linear import Int8Linear, check_size
 from ..quantized.weights import Int8Module, is_int8, quantize
 from ..runtime import operators
+from ..runtime._compat import BUFFERS, MODULES, is_hooked
 from ..runtime.tensors import is_plain
 from .activations import check_activation
 from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
-from .forward import route_and_forward
 from .functional import apply_experts
-from .routing import plain_gate, route
+from .routing import Router, Routes, routing
+
+_BLANK = (
+    "this MoEFeedForward's experts hold only zeros, and are frozen, so training will not change "
+    "that; fill it with load_state_dict, or make it with from_float or from_module"
+)
 
 
 class Int8Experts(Int8Module):
-    """A layer's experts, as buffers named like the fields of `Experts`."""
+    """A layer's experts in any format, as buffers named like the fields of `Experts`."""
 
     def __init__(
         self,
@@ -35,15 +41,20 @@ class Int8Experts(Int8Module):
             self.register_buffer(name, tensor)
 
     def tensors(self) -> Experts:
-        # Much quicker than look-ups through nn.Module.
-        return Experts(*map(self._buffers.__getitem__, Experts._fields))  # type: ignore[arg-type]
+        return Experts(*map(self.__dict__[BUFFERS].__getitem__, Experts._fields))
 
     def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        x, options = operators.autocast(x), (self.activation, self.limit, self.activation_dtype)
+        return self._weighted_sum(operators.autocast(x), Routes(indices, weights))
+
+    def _weighted_sum(self, x: Tensor, routes: Router | Routes) -> Tensor:
+        options = self.tensors(), self.activation, self.limit, self.activation_dtype
+        if not is_dynamo_compiling() and self._if_blank:
+            self._warn_if_blank(options[0].w2, x)
         if self.shard is None:
-            return apply_experts(x, indices, weights, self.tensors(), *options, x.dtype)
+            return apply_experts(x, routes, *options, x.dtype)
+        indices, weights = routes.of(x)
         x, weights = self.shard.enter(x), self.shard.enter(weights)
-        partial = apply_experts(x, indices, weights, self.tensors(), *options, torch.float32)
+        partial = apply_experts(x, Routes(indices, weights), *options, torch.float32)
         return self.shard.leave(partial).to(x.dtype)
 
     def extra_repr(self) -> str:
@@ -75,6 +86,13 @@ class ConditionalFeedForward(Int8Experts):
         copies = x.unsqueeze(-2).expand(*expert_indices.shape, -1)
         indices = expert_indices[..., None]
         return self.weighted_sum(copies, indices, x.new_ones(indices.shape, dtype=torch.float32))
+
+    def mix(self, x: Tensor, routes: Router | Routes) -> Tensor:
+        """The weighted sum of what calling this module would give, hooks included."""
+        if not is_hooked(self):
+            return self._weighted_sum(x, routes)
+        indices, weights = routes.of(x)
+        return (self(x, indices) * weights[..., None]).sum(-2).to(x.dtype)
 
 
 class MoEFeedForward(nn.Module):
@@ -122,6 +140,7 @@ class MoEFeedForward(nn.Module):
         self.cond_ffn = ConditionalFeedForward(
             Experts(*codes, *scales), activation, limit, activation_dtype
         )
+        self.cond_ffn._if_blank = _BLANK
 
     @classmethod
     def from_float(
@@ -184,6 +203,7 @@ class MoEFeedForward(nn.Module):
             return cls(dim, inner, experts, chosen, **options)
 
     def _adopt(self, number: str, codes: Tensor, scales: Tensor) -> None:
+        self.cond_ffn._if_blank = ""
         for name, tensor in ((f"w{number}", codes), (f"scales{number}", scales)):
             tensor = tensor.detach()
             setattr(self.cond_ffn, name, tensor if tensor.stride(-1) == 1 else tensor.contiguous())
@@ -201,21 +221,13 @@ class MoEFeedForward(nn.Module):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts, int64 [..., A] with the best first, and their float32 weights."""
-        return route(operators.autocast(x), self.gate, self.num_activated_experts, self.renormalize)
+        x = operators.autocast(x)
+        return tuple(routing(x, self.gate, self.num_activated_experts, self.renormalize).of(x))  # type: ignore[return-value]
 
     def forward(self, x: Tensor) -> Tensor:
-        x = operators.autocast(x)
-        modules: Any = self._modules  # quicker than attributes
-        gate, experts = plain_gate(modules["gate"]), modules["cond_ffn"]
-        if operators.is_hooked(experts):
-            indices, weights = self.route(x)
-            return (experts(x, indices) * weights[..., None]).sum(-2).to(x.dtype)
-        tensors = (*gate, *experts.tensors()) if gate and not experts.shard else None
-        if tensors and not operators.is_watched(x, *tensors):
-            routing = (self.num_activated_experts, self.renormalize)
-            options = (experts.activation, experts.limit, is_int8(experts.activation_dtype))
-            return route_and_forward((x,), tensors, *routing, *options)
-        return experts.weighted_sum(x, *self.route(x))
+        x, children = operators.autocast(x), self.__dict__[MODULES]
+        routes = routing(x, children["gate"], self.num_activated_experts, self.renormalize)
+        return children["cond_ffn"].mix(x, routes)
 
     def extra_repr(self) -> str:
         return f"num_activated_experts={self.num_activated_experts}, renormalize={self.renormalize}"

@@ -26,7 +26,9 @@ def route(x: Tensor, gate: Tensor, chosen: int, renormalize: bool = True) -> tup
 
 
 def _linear(x: Tensor, e: int, codes: Tensor, scales: Any, bias: Tensor | None) -> Tensor:
-    return x @ codes[e].double().T * scales[e].double() + (0 if bias is None else bias[e].double())
+    """Without scales, `codes` are the weights themselves."""
+    y = x @ codes[e].double().T * (1 if scales is None else scales[e].double())
+    return y if bias is None else y + bias[e].double()
 
 
 def activate(gate: Tensor, up: Tensor | None, activation: str, limit: float | None) -> Tensor:

@@ -1,89 +1,47 @@
-"""Choosing each token's experts, as a torch operator and with a gradient for the weights."""
+"""Choosing each token's experts: as phases of a program, and as an operator with a gradient."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..codegen import Late, Typed
+from ..quantized.formats import FLOAT_FORMATS, INT8
 from ..quantized.linear import Int8Linear
-from ..quantized.weights import matrices
+from ..quantized.linear_op import linear_backward
+from ..quantized.stored import Stored, check_stored
+from ..quantized.tensor import QuantizedWeight
 from ..runtime import operators
+from ..runtime._compat import PARAMETERS, is_hooked
 from ..runtime.prepared import Prepared
-from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, tagged
-from ..runtime.threads import pool, threads
+from ..runtime.program import Program
+from ..runtime.scratch import chunks
+from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, typed
+from ..runtime.threads import threads
 from .experts import MAX_EXPERTS
-from .routing_kernels import TOKENS, RouteJob, logits_kernel, route_kernel
-
-Routes = tuple[Tensor, Tensor]
+from .kernels.router import EXPERTS, TOKENS, ChooseJob, LogitsJob, choose_kernel, logits_kernel
 
 
-def _check_shapes(x: Tensor, gate: Tensor, chosen: int) -> None:
-    if gate.dim() != 2 or not 1 <= chosen <= gate.shape[0] <= MAX_EXPERTS or gate.shape[1] == 0:
-        raise ValueError(
-            f"gate.weight has shape {list(gate.shape)}, but must be [experts, dim], with from "
-            f"num_activated_experts ({chosen}) to {MAX_EXPERTS} experts"
-        )
-    if x.dim() == 0 or x.shape[-1] != gate.shape[1]:
-        raise ValueError(f"x has shape {list(x.shape)}, but its last size must be {gate.shape[1]}")
+class Routes(NamedTuple):
+    indices: Tensor  # [..., A]
+    weights: Tensor  # [..., A]
+
+    def of(self, _: Tensor) -> "Routes":
+        return self
 
 
-def empty_routes(x: Tensor, gate: Tensor, chosen: int) -> Routes:
-    _check_shapes(x, gate, chosen)
-    shape = (*x.shape[:-1], chosen)
-    return x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32)
+class Router(NamedTuple):
+    """Routes that the kernels can work out by themselves."""
 
+    gate: Tensor  # [E, D]
+    scales: Tensor | None  # if that is int8
+    chosen: int
+    renormalize: bool
 
-def plan_routing(
-    x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool
-) -> Callable[[int, int, int], None]:
-    """Check a call. Returns a function of the addresses of a contiguous x, indices and weights."""
-    check("x", x, FLOAT_DTYPES)
-    _check_shapes(x, gate, chosen)
-    if scales is None:
-        check("gate.weight", gate, FLOAT_DTYPES)
-    else:
-        matrices(("gate.weight", "gate.scales", ""), gate, scales, None, gate.shape)
-    if contiguous(gate) is not gate:
-        raise ValueError(
-            "gate.weight is read in place; store gate.weight.resolve_neg().contiguous()"
-        )
-    experts, dim = gate.shape
-    tokens = x.numel() // dim
-    tasks, shared = -(-tokens // TOKENS), pool(tokens * experts * dim * gate.itemsize)
-    outer_pool, inner_pool = (shared, 0) if tasks >= threads() else (0, shared)
-    logits = logits_kernel(FORMATS[x.dtype], FORMATS[gate.dtype]).address
-    sizes = (tokens, experts, dim, chosen, renormalize)
-    job = RouteJob(0, 0, 0, gate.data_ptr(), tagged(scales), *sizes, logits, inner_pool)
-    return route_kernel.bind(job, 3, tasks, outer_pool)
-
-
-@Prepared
-def _prepared(inputs: Any, tensors: Any, chosen: int, renormalize: bool) -> Callable[..., Routes]:
-    (x,), (gate, scales) = inputs, tensors
-    launch, shape = plan_routing(x, gate, scales, chosen, renormalize), (*x.shape[:-1], chosen)
-
-    def run(x: Tensor) -> Routes:
-        x, indices = contiguous(x), x.new_empty(*shape, dtype=torch.int64)
-        weights = torch.empty_like(indices, dtype=torch.float32)
-        launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
-        return indices, weights
-
-    return run
-
-
-def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool) -> Any:
-    return _prepared((x,), (gate, scales), chosen, renormalize)
-
-
-_ROUTE = operators.define(
-    "route(Tensor x, Tensor gate, Tensor? scales, int chosen, bool renormalize)"
-    " -> (Tensor, Tensor)",
-    _route,
-    lambda x, gate, _, chosen, __: empty_routes(x, gate, chosen),
-)
-# `route` below detaches the inputs, and gives the weights their gradient in plain torch.
-operators.refuse_gradient(_ROUTE, "the route operator has no gradient; call MoEFeedForward.route")
+    def of(self, x: Tensor) -> Routes:
+        run = _ROUTE if operators.is_watched(x, self.gate, self.scales) else _route
+        return Routes(*run(x, *self))
 
 
 def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
@@ -92,31 +50,187 @@ def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
     return logits.softmax(-1).gather(-1, indices)
 
 
-def plain_gate(gate: nn.Module) -> tuple[Tensor, Tensor | None] | None:
-    """The weight and scales of a gate that the kernel can stand in for."""
-    parameters: Any = gate._parameters  # quicker than attributes
-    if operators.is_hooked(gate) or parameters.get("bias") is not None:
-        return None
-    if type(gate) is Int8Linear:
-        return gate.weight, gate.scales
-    weight = parameters.get("weight") if type(gate) is nn.Linear else None
-    return (weight, None) if weight is not None and weight.is_contiguous() else None
+def routing(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Router | Routes:
+    """A `Router` for a plain gate. Any other is called: an adapter, say, or one with a hook."""
+    parameters = gate.__dict__[PARAMETERS]
+    if not is_hooked(gate) and parameters.get("bias") is None:
+        if type(gate) is Int8Linear:
+            return Router(gate.weight, gate.scales, chosen, renormalize)
+        weight = parameters.get("weight") if type(gate) is nn.Linear else None
+        if weight is not None and type(weight) is not QuantizedWeight and weight.is_contiguous():
+            return Router(weight, None, chosen, renormalize)
+    logits = gate(x).float()
+    indices = logits.sort(dim=-1, descending=True, stable=True).indices[..., :chosen]
+    return Routes(indices, _softmax_at(logits, indices, renormalize))
 
 
-def route(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Routes:
-    """Each token's experts [..., A], best first, and their float32 weights [..., A]."""
-    if (tensors := plain_gate(gate)) is None:
-        logits = gate(x).float()  # an adapter, say, or a hook that records the logits
-        indices = logits.sort(dim=-1, descending=True, stable=True).indices[..., :chosen]
-        return indices, _softmax_at(logits, indices, renormalize)
+def empty_routes(x: Tensor, router: Router) -> Routes:
+    """With the checks that need no memory, so that tracing makes them too."""
+    gate, chosen = router.gate, router.chosen
+    if gate.dim() != 2 or not 1 <= chosen <= gate.shape[0] <= MAX_EXPERTS or gate.shape[1] == 0:
+        raise ValueError(
+            f"gate.weight has shape {list(gate.shape)}, but must be [experts, dim], with from "
+            f"num_activated_experts ({chosen}) to {MAX_EXPERTS} experts"
+        )
+    if x.dim() == 0 or x.shape[-1] != gate.shape[1]:
+        raise ValueError(f"x has shape {list(x.shape)}, but its last size must be {gate.shape[1]}")
+    shape = (*x.shape[:-1], chosen)
+    return Routes(x.new_empty(shape, dtype=torch.int64), x.new_empty(shape, dtype=torch.float32))
 
-    weight, scales = tensors
-    if not operators.is_watched(x, weight):
-        return _route(x, weight, scales, chosen, renormalize)
-    indices, weights = _ROUTE(x.detach(), weight.detach(), scales, chosen, renormalize)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        with torch.autocast("cpu", enabled=False):
-            logits = x.float() @ weight.float().T
-            again = _softmax_at(logits if scales is None else logits * scales, indices, renormalize)
-        weights = weights + (again - again.detach())  # the kernel's bits, with torch's gradient
-    return indices, weights
+
+def check_router(x: Tensor, router: Router) -> Routes:
+    """Returns empty routes."""
+    gate, scales = router[:2]
+    check("x", x, FLOAT_DTYPES)
+    routes = empty_routes(x, router)
+    if scales is None:
+        check("gate.weight", gate, FLOAT_DTYPES)
+    else:
+        check_stored(
+            ("gate.weight", "gate.scales", ""), Stored(INT8, (gate,), (scales,)), gate.shape
+        )
+    if contiguous(gate) is not gate:
+        raise ValueError(
+            "gate.weight is read in place; store gate.weight.resolve_neg().contiguous()"
+        )
+    return routes
+
+
+def _add_logits(program: Program, router: Router, x: Typed, tokens: int, logits: Late) -> None:
+    (experts, dim), scales, tiles = router.gate.shape, router.scales, -(-tokens // TOKENS)
+    job = LogitsJob(
+        x=x.address,
+        gate=router.gate.data_ptr(),
+        scales=Typed() if scales is None else typed(scales.data_ptr(), scales.dtype),
+        logits=logits,
+        tokens=tokens,
+        experts=experts,
+        dim=dim,
+        task_experts=experts if tiles >= 4 * threads() else EXPERTS,
+    )
+    kernel = logits_kernel(x.format, FORMATS[router.gate.dtype])
+    program.add(kernel, job, tiles * -(-experts // job.task_experts))
+
+
+def add_routing(
+    program: Program, router: Router, x: Typed, tokens: int, indices: Late, weights: Late
+) -> None:
+    experts = len(router.gate)
+    logits = program.room(4 * tokens * experts)
+    _add_logits(program, router, x, tokens, logits)
+    job = ChooseJob(
+        logits=logits,
+        indices=indices,
+        weights=weights,
+        experts=experts,
+        chosen=router.chosen,
+        renormalize=bool(router.renormalize),
+    )
+    program.add(choose_kernel, job, tokens)
+
+
+@Prepared
+def _routes(inputs: Any, tensors: Any, chosen: int, renormalize: bool) -> Callable[..., Any]:
+    (x,), router, program = inputs, Router(tensors[0], tensors[1], chosen, renormalize), Program()
+    shape, (experts, dim) = check_router(x, router).indices.shape, router.gate.shape
+    x_at, indices, weights = program.arguments(3)
+    for first, tokens in chunks(x.numel() // dim, 4 * experts):
+        with program.temporaries():
+            part, at = typed(x_at, x.dtype).after(first * dim), first * chosen
+            add_routing(program, router, part, tokens, indices + 8 * at, weights + 4 * at)
+    launch = program.finish(x.numel() * experts * router.gate.itemsize)
+
+    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+        x, indices = contiguous(x), x.new_empty(*shape, dtype=torch.int64)
+        weights = x.new_empty(*shape, dtype=torch.float32)
+        launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
+        return indices, weights
+
+    return run
+
+
+def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormalize: bool) -> Any:
+    return _routes((x,), (gate, scales), chosen, renormalize)
+
+
+def _logits(x: Tensor, router: Router) -> Tensor:
+    """Of a contiguous [T, D], for a router that has been checked."""
+    program, logits = Program(), x.new_empty(len(x), len(router.gate), dtype=torch.float32)
+    x_at, logits_at = program.arguments(2)
+    _add_logits(program, router, typed(x_at, x.dtype), len(x), logits_at)
+    program.finish(logits.numel() * x.shape[1])(x.data_ptr(), logits.data_ptr())
+    return logits
+
+
+def _route_back(
+    grad: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    scales: Any,
+    indices: Tensor,
+    weights: Tensor,
+    *flags: bool,
+) -> tuple[Tensor, Tensor]:
+    """In chunks and on our own matmul, where torch's would depend on the number of threads."""
+    (renormalize, wants_gate), router = flags, Router(gate, scales, indices.shape[-1], True)
+    check_router(x, router)
+    (experts, dim), grad_x = gate.shape, x.new_empty(x.shape)
+    grad_gate = gate.new_zeros(gate.shape if wants_gate else 0, dtype=torch.float32)
+    format = FLOAT_FORMATS.get(gate.dtype, INT8).name
+    rows = [t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, grad_x)]
+    for first, size in chunks(x.numel() // dim, 4 * (5 * experts + 3 * dim)):
+        grad, x, indices, weights, to_x = (t[first : first + size] for t in rows)
+        x, pulls = contiguous(x), grad * weights
+        total, slopes = pulls.sum(-1, keepdim=True), pulls.new_zeros(size, experts)
+        slopes.scatter_(-1, indices, pulls - weights * total if renormalize else pulls)
+        if not renormalize:
+            slopes -= _logits(x, router).softmax(-1) * total
+        to_x.copy_(linear_backward(slopes, gate, scales, format))
+        if wants_gate:
+            grad_gate += linear_backward(slopes.T, x, None, FLOAT_FORMATS[x.dtype].name)
+    return grad_x, grad_gate
+
+
+def _fake_back(_: Tensor, x: Tensor, gate: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), gate.new_empty(gate.shape if rest[-1] else 0, dtype=torch.float32)
+
+
+_ROUTE = operators.define(
+    "route(Tensor x, Tensor gate, Tensor? scales, int chosen, bool renormalize)"
+    " -> (Tensor, Tensor)",
+    _route,
+    lambda x, *router: tuple(empty_routes(x, Router(*router))),
+)
+_ROUTE_BACK = operators.define(
+    "route_backward(Tensor grad, Tensor x, Tensor gate, Tensor? scales, Tensor indices, "
+    "Tensor weights, bool renormalize, bool wants_gate) -> (Tensor, Tensor)",
+    _route_back,
+    _fake_back,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    operators.refuse_frozen(("gate.scales",), inputs[2:3])
+    ctx.save_for_backward(*inputs[:3], output[0], output[1].detach().clone())
+    ctx.renormalize = inputs[4]
+
+
+def _backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, gate, scales, indices, _), wants_gate = (
+        (saved := ctx.saved_tensors),
+        ctx.needs_input_grad[1],
+    )
+    if not torch.is_grad_enabled():
+        grad_x, grad_gate = _ROUTE_BACK(grad, *saved, ctx.renormalize, wants_gate)
+        return grad_x, grad_gate if wants_gate else None, None, None, None
+
+    def weights_of(x: Tensor, matrix: Tensor) -> Tensor:  # in plain torch, for second derivatives
+        logits = x.float() @ matrix.T
+        return _softmax_at(logits if scales is None else logits * scales, indices, ctx.renormalize)
+
+    with torch.autocast("cpu", enabled=False):
+        grad_x, grad_gate = torch.func.vjp(weights_of, x, gate.float())[1](grad)
+    return grad_x, grad_gate if wants_gate else None, None, None, None
+
+
+operators.define_gradient(_ROUTE, _backward, _save)

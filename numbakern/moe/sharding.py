@@ -6,13 +6,15 @@ exchange between the two projections, and ends in one all-reduce.
 """
 
 from dataclasses import dataclass
+from math import lcm
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .experts import Experts
+from ..quantized.tensor import QuantizedWeight
+from .experts import Experts, flatten
 from .layer import Int8Experts
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -67,14 +69,23 @@ class Shard:
         return self
 
 
+def _granule(whole: Experts) -> int:
+    """The inner width can be cut only where no block of weights or of scales is."""
+    w1, w2, w3 = (getattr(weight, "granule", (1, 1)) for weight in whole[:3])
+    return lcm(w1[0], w2[1], w3[0])
+
+
 def _share(whole: Experts, rank: int, ranks: int) -> Experts:
     """Copies of this rank's slices. Of a memory-mapped layer, nothing else becomes private."""
-    inner = whole.w1.shape[1]
-    rows = slice(inner * rank // ranks, inner * (rank + 1) // ranks)
+    granule = _granule(whole)
+    pieces = -(-whole.w1.shape[1] // granule)
+    rows = slice(*(pieces * r // ranks * granule for r in (rank, rank + 1)))
 
     def cut(name: str, tensor: Tensor | None) -> Any:
         if tensor is None or (name == "bias2" and rank > 0):  # the sum must hold that bias once
             return None
+        if isinstance(tensor, QuantizedWeight):
+            return (tensor.cut(channels=rows) if name == "w2" else tensor.cut(rows=rows)).copied()
         if name == "w2":
             tensor = tensor[:, :, rows]
         elif not name.endswith("2"):
@@ -89,7 +100,8 @@ def _outline(module: Int8Experts) -> str:
         return "experts that are already sharded"
     tensors = module.tensors()._asdict().items()
     shapes = {name: "meta" if t.is_meta else list(t.shape) for name, t in tensors if t is not None}
-    return f"{module.activation} experts with limit {module.limit} and {shapes}"
+    formats = flatten(module.tensors())[1]
+    return f"{module.activation} experts ({formats}) with limit {module.limit} and {shapes}"
 
 
 def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Module:
@@ -122,9 +134,10 @@ def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Mo
         w1 = module.tensors().w1
         if module.shard or w1.is_meta:
             raise ValueError("layer is already sharded, or not loaded yet; shard it once, loaded")
-        if w1.shape[1] < ranks:
+        if w1.shape[1] <= (ranks - 1) * (granule := _granule(module.tensors())):
             raise ValueError(
-                f"an inner width of {w1.shape[1]} cannot feed {ranks} ranks; use fewer"
+                f"an inner width of {w1.shape[1]}{f', in blocks of {granule},' * (granule > 1)} "
+                f"cannot feed {ranks} ranks; use fewer"
             )
     for module in modules:
         for name, tensor in _share(module.tensors(), rank, ranks)._asdict().items():

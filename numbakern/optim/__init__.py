@@ -1,9 +1,15 @@
 """Drop-in optimizers that update a whole model in one pass over memory."""
 
-from .adagrad import FusedAdagrad
-from .adam import FusedAdam, FusedAdamW
+import sys
+
 from .convert import fuse
 from .in_backward import step_in_backward
-from .sgd import FusedSGD
+from .rules import adagrad, adam, sgd
+from .rules.adagrad import FusedAdagrad
+from .rules.adam import FusedAdam, FusedAdamW
+from .rules.sgd import FusedSGD
+
+for _module in (adagrad, adam, sgd):  # where released pickles look for the classes
+    sys.modules[_module.__name__.replace(".rules", "")] = _module
 
 __all__ = ["FusedAdagrad", "FusedAdam", "FusedAdamW", "FusedSGD", "fuse", "step_in_backward"]

@@ -1,6 +1,5 @@
 """What all the fused optimizers share: the step, and saving and loading."""
 
-from array import array
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -8,17 +7,18 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from ..runtime.interrupts import uninterrupted
-from . import loading, options
-from .fallback import torch_update
-from .kernels import update_kernel
-from .members import Member
-from .norm import grad_norm
-from .plan import Plan
+from . import options
+from ._compat import outside_the_compiler
 from .rule import Group, Rule
+from .state import loading
+from .step.batch import compile_for, numbers
+from .step.fallback import torch_update
+from .step.members import Member
+from .step.norm import grad_norm
+from .step.plan import Plan
 
 _grad_of = attrgetter("grad")
 
@@ -51,7 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if "shard_group" in group:
                 group["shard_group"] = None
 
-    @_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+    @outside_the_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. On bad input, raise and change nothing."""
         loss = None
@@ -93,13 +93,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return plan
 
     def _carry_out(self, plan: Plan, clip: float) -> None:
-        def numbers(group: Group) -> Any:
-            return array("d", (-clip if group["maximize"] else clip, *self._rule.read(group)))
-
         # Whatever can fail comes first: reading hyperparameters, compiling, and torch's update.
-        by_group = {number: numbers(self.param_groups[number]) for number in plan.kernel_groups}
-        for work in plan.alone:
-            _ = update_kernel(work.variant).address
+        by_group = {n: numbers(self._rule, self.param_groups[n], clip) for n in plan.kernel_groups}
+        for variant in {work.variant for work in plan.alone}:
+            compile_for(variant)
         if plan.for_torch:
             torch_update(self, self._rule, plan.for_torch, clip)
         increment_version(plan.changed())  # or autograd would not notice the writes

@@ -1,18 +1,17 @@
 """`step_in_backward`: update each parameter as its gradient arrives, and free the gradient."""
 
 import gc
-import inspect
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import options, shards
+from . import _compat, options, shards
 from .base import FusedOptimizer
 from .convert import unwrap
-from .members import Member
-from .plan import Plan
+from .step.members import Member
+from .step.plan import Plan
 
 _NO_SCALER = (
     "step_in_backward cannot work with GradScaler, which unscales only after the backward pass; "
@@ -29,14 +28,11 @@ def _refuse_what_acts_too_late(param: Tensor) -> None:
     """A scaler and DDP finish a gradient after we have used it, and neither tells the optimizer in
     time. So the first backward pass looks for them.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.autograd.backward.__code__:
-        frame = frame.f_back
-    roots = frame.f_locals["tensors"] if frame else ()
     is_product = any(
-        type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0" for root in roots
+        type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0"
+        for root in _compat.backward_roots()
     )
-    if is_product and any(scaler._scale is not None for scaler in _alive(torch.amp.GradScaler)):
+    if is_product and any(map(_compat.has_scaled, _alive(torch.amp.GradScaler))):
         raise RuntimeError(_NO_SCALER)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in _alive(torch.nn.parallel.DistributedDataParallel):
@@ -59,7 +55,7 @@ class InBackward:
         self._check_options()
         self._hook_parameters()
         optimizer._in_backward = self
-        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]  # to meet any scaler
+        setattr(optimizer, _compat.HANDLES_SCALER, True)  # to meet any scaler
 
     def _check_options(self) -> None:
         if options.guard(self._optimizer.param_groups) != options.Guard():
@@ -92,7 +88,7 @@ class InBackward:
                 self._check_options()
                 if not self._plans:
                     _refuse_what_acts_too_late(param)
-                torch.autograd.Variable._execution_engine.queue_callback(self._on_backward_end)
+                _compat.after_backward(self._on_backward_end)
             plan = self._plans.get(id(param))
             self._plans[id(param)] = self._optimizer._update(
                 [param] * len(members), lambda: members, plan
@@ -101,9 +97,9 @@ class InBackward:
         finally:
             param.grad = None
 
-    def _on_backward_end(self) -> None:
+    def _on_backward_end(self, is_outermost: bool) -> None:
         # Reentrant checkpointing runs a pass inside a node of the real one, which is not over.
-        self._backward_is_over = bool(self._updated) and torch._C._current_autograd_node() is None
+        self._backward_is_over = bool(self._updated) and is_outermost
 
     def finish_step(self) -> None:
         self._updated.clear()
@@ -117,7 +113,8 @@ class InBackward:
         for hook in self._hooks.values():
             hook.remove()
         if self._optimizer._in_backward is self:
-            del self._optimizer._in_backward, self._optimizer._step_supports_amp_scaling
+            del self._optimizer._in_backward
+            delattr(self._optimizer, _compat.HANDLES_SCALER)
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._compat import local_shard, shard_offsets
+
 # The mesh and those of its dimensions over which a tensor is split; None for an ordinary tensor.
 Spread = tuple[Any, tuple[int, ...]] | None
 
@@ -18,7 +20,7 @@ def dtensor_class() -> Any:
 
 
 def local(tensor: Any) -> Any:
-    return tensor._local_tensor if type(tensor) is dtensor_class() else tensor
+    return local_shard(tensor) if type(tensor) is dtensor_class() else tensor
 
 
 def placement(tensor: Any) -> Any:
@@ -40,9 +42,7 @@ def first_element(tensor: Tensor) -> int:
     """The number, in the whole tensor, of this shard's first element."""
     if (place := placement(tensor)) is None:
         return 0
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offsets = compute_local_shape_and_global_offset(tensor.shape, *place)
+    offsets = shard_offsets(tensor.shape, *place)
     return sum(offset * stride for offset, stride in zip(offsets, tensor.stride(), strict=True))
 
 

@@ -1,1 +1,1 @@
-"""The int8 weight format, the matmul kernels that read it in place, and `Int8Linear`."""
+"""Weight formats, the kernels that read them in place, and linear layers."""

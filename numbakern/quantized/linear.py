@@ -1,12 +1,20 @@
 """`Int8Linear`, the dense layer."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from .linear_op import int8_linear
-from .weights import MAX_CHANNELS, Int8Module, is_int8, quantize
+from ..runtime._compat import BUFFERS, PARAMETERS
+from .linear_op import linear
+from .stored import MAX_CHANNELS
+from .weights import Int8Module, is_int8, quantize
+
+_BLANK = (
+    "this Int8Linear holds only zeros, and its weight is frozen, so training will not change that; "
+    "fill it with load_state_dict, or make it with Int8Linear.from_float"
+)
 
 
 def check_size(name: str, size: int, most: int = MAX_CHANNELS) -> None:
@@ -52,6 +60,7 @@ class Int8Linear(Int8Module):
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device)) if bias else None
         )
+        self._if_blank = _BLANK
 
     @classmethod
     def from_float(cls, linear: nn.Linear, *, activation_dtype: torch.dtype | None = None) -> Self:
@@ -73,19 +82,22 @@ class Int8Linear(Int8Module):
             codes.shape[1], codes.shape[0], activation_dtype=activation_dtype, device="meta"
         )
         layer.weight, layer.scales = codes.detach().contiguous(), scales.detach().contiguous()
+        layer._if_blank = ""
         if bias is not None:
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, False)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        # Going through nn.Module's attribute look-up would add a tenth to a small layer's time.
-        buffers: Any = self._buffers
+        buffers = self.__dict__[BUFFERS]
         try:
-            bias = self._parameters["bias"]
+            bias = self.__dict__[PARAMETERS]["bias"]
         except KeyError:  # pruning and parametrisations compute it
             bias = self.bias
-        int8 = is_int8(self.activation_dtype)
-        return int8_linear(x, buffers[self._codes_key], buffers["scales"], bias, int8)
+        codes, int8 = buffers[self._codes_key], is_int8(self.activation_dtype)
+        y = linear(x, codes, buffers["scales"], bias, int8, "int8")
+        if not is_dynamo_compiling() and self._if_blank:
+            self._warn_if_blank(codes, x)
+        return y
 
     def extra_repr(self) -> str:
         return (

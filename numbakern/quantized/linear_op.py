@@ -1,7 +1,6 @@
-"""The dense int8 product as a torch operator, with its gradient."""
+"""The dense product as a torch operator, with its gradient. Its name is older than the formats."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,115 +8,135 @@ from torch import Tensor
 
 from ..runtime import operators
 from ..runtime.prepared import Prepared
+from ..runtime.program import Program
 from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, tagged
-from .packing import choose_packing
-from .products import Matrices
-from .projection import one_group, padded_zeros, project_back, projector
-from .weights import MAX_CHANNELS, matrices
-
-_one_group = lru_cache(maxsize=64)(one_group)
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
+from .phases import add_packing, add_product, add_transposed, form_for, one_matrix, padded
+from .stored import MAX_CHANNELS, Stored, check_stored, format_named
 
 
-def _check_shapes(x: Tensor, weight: Tensor, axis: int) -> None:
-    if weight.dim() != 2 or 0 in weight.shape or max(weight.shape) > MAX_CHANNELS:
+def _shape(x: Tensor, weight: Tensor, format: str, axis: int) -> tuple[int, ...]:
+    """The checks that need no memory, so that tracing makes them too."""
+    shape = Stored(format_named(format), (weight,)).shape
+    if len(shape) != 2 or 0 in shape or max(shape) > MAX_CHANNELS:
         raise ValueError(
-            f"weight has shape {list(weight.shape)}; it needs two sizes from 1 to {MAX_CHANNELS}"
+            f"weight has shape {list(shape)}; it needs two sizes from 1 to {MAX_CHANNELS}"
         )
-    if x.dim() == 0 or x.shape[-1] != weight.shape[axis]:
-        raise ValueError(
-            f"x has shape {list(x.shape)}, but its last size must be {weight.shape[axis]}"
-        )
+    if x.dim() == 0 or x.shape[-1] != shape[axis]:
+        raise ValueError(f"x has shape {list(x.shape)}, but its last size must be {shape[axis]}")
+    return shape
 
 
-def _checked(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, axis: int) -> Matrices:
+def _checked(x: Tensor, tensors: Any, format: str, axis: int) -> Stored:
+    (weight, scales, bias), shape = tensors, _shape(x, tensors[0], format, axis)
     check("x", x, FLOAT_DTYPES)
-    _check_shapes(x, weight, axis)
-    return matrices(("weight", "scales", "bias"), weight, scales, bias, weight.shape)
+    weights = Stored(format_named(format), (weight,), (scales,), bias)
+    check_stored(("weight", "scales", "bias"), weights, shape)
+    return weights
 
 
 @Prepared
-def _prepared(inputs: tuple[Tensor], tensors: Any, int8: bool) -> Callable[[Tensor], Tensor]:
-    (x,), (weight, scales, bias) = inputs, tensors
-    weights = _checked(x, weight, scales, bias, 1)
-    (rows, channels), packing = weight.shape, choose_packing(x.itemsize, int8)
-    shape, row_bytes = (*x.shape[:-1], rows), packing.row_bytes(channels)
-    is_ready = contiguous(x) is x
-    parts = [
-        projector(first, size, (rows, channels), weights, packing, _one_group(size, row_bytes))
-        for first, size in chunks(x.numel() // channels, row_bytes)
-    ]
+def _forward(inputs: Any, tensors: Any, int8: bool, format: str) -> Callable[[Tensor], Tensor]:
+    (x,), weights, program = inputs, _checked(inputs[0], tensors, format, 1), Program()
+    (rows, channels), form = weights.shape, form_for(weights.format, x.itemsize, int8)
+    source, target = (typed(address, x.dtype) for address in program.arguments(2))
+    tokens = x.numel() // channels
+    for first, size in chunks(tokens, form.row_bytes(channels)):
+        with program.temporaries():
+            packed = add_packing(program, form, source.after(first * channels), size, channels)
+            slots = one_matrix(program, size)
+            add_product(program, weights, slots, packed, target.after(first * rows), size)
+    launch = program.finish(tokens * rows * channels)
+    shape, is_ready = (*x.shape[:-1], rows), contiguous(x) is x
 
     def run(x: Tensor) -> Tensor:
         x, out = x if is_ready else contiguous(x), x.new_empty(*shape)
-        for project in parts:
-            project(tagged(x), tagged(out))
+        launch(x.data_ptr(), out.data_ptr())
         return out
 
     return run
 
 
-def _linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool) -> Any:
-    return _prepared((x,), (weight, scales, bias), int8)
+@Prepared
+def _transposed(inputs: Any, tensors: Any, format: str) -> Callable[[Tensor], Tensor]:
+    """For one chunk of contiguous float32 gradients."""
+    (grad,), weights, program = inputs, _checked(inputs[0], tensors, format, 0), Program()
+    (rows, channels), tokens = weights.shape, len(grad)
+    grads, out = program.arguments(2)
+    add_transposed(program, weights, one_matrix(program, tokens), grads, out)
+    launch = program.finish(tokens * rows * channels)
+
+    def run(grad: Tensor) -> Tensor:
+        sums = grad.new_empty(tokens, padded(channels))
+        launch(grad.data_ptr(), sums.data_ptr())
+        return sums[:, :channels]
+
+    return run
 
 
-def _linear_back(grad: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    weights = _checked(grad, weight, scales, None, 0)
-    rows, channels = weight.shape
+def _linear(
+    x: Tensor, weight: Tensor, scales: Any, bias: Any, int8: bool, format: str = "int8"
+) -> Tensor:
+    return _forward((x,), (weight, scales, bias), int8, format)
+
+
+def _linear_back(grad: Tensor, weight: Tensor, scales: Any, format: str = "int8") -> Tensor:
+    rows, channels = _checked(grad, (weight, scales, None), format, 0).shape
     out, grad = grad.new_empty((*grad.shape[:-1], channels)), grad.reshape(-1, rows)
-    for first, size in chunks(len(grad), 4 * (rows + channels)):
-        sums = padded_zeros(size, channels)
-        project_back(
-            contiguous(grad[first : first + size].float()),
-            weights,
-            _one_group(size, 4 * rows),
-            sums,
-        )
+    for first, size in chunks(len(grad), 4 * (rows + padded(channels))):
+        part = contiguous(grad[first : first + size].float())
+        sums = _transposed((part,), (weight, scales, None), format)
         out.view(-1, channels)[first : first + size] = sums
     return out
 
 
-def _fake(x: Tensor, weight: Tensor, axis: int) -> Tensor:
-    _check_shapes(x, weight, axis)
-    return x.new_empty((*x.shape[:-1], weight.shape[1 - axis]))
+def _fake(x: Tensor, weight: Tensor, _: Any, __: Any, ___: bool, format: str = "int8") -> Tensor:
+    return x.new_empty((*x.shape[:-1], _shape(x, weight, format, 1)[0]))
+
+
+def _fake_back(grad: Tensor, weight: Tensor, _: Any, format: str = "int8") -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], _shape(grad, weight, format, 0)[1]))
 
 
 _LINEAR = operators.define(
-    "int8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, bool int8) -> Tensor",
+    "int8_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, bool int8, "
+    'str format="int8") -> Tensor',
     _linear,
-    lambda x, weight, *_: _fake(x, weight, 1),
+    _fake,
 )
-_LINEAR_BACK = operators.define(
-    "int8_linear_backward(Tensor grad, Tensor weight, Tensor scales) -> Tensor",
+linear_backward = operators.define(
+    'int8_linear_backward(Tensor grad, Tensor weight, Tensor? scales, str format="int8") -> Tensor',
     _linear_back,
-    lambda grad, weight, _: _fake(grad, weight, 0),
+    _fake_back,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operators.refuse_frozen(("scales",), (inputs[2],))
-    ctx.save_for_backward(inputs[1], inputs[2])
+    operators.refuse_frozen(("weight", "scales"), inputs[1:3])
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.format = inputs[-1]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    grad_x = _LINEAR_BACK(grad, *ctx.saved_tensors) if needs[0] else None
+    grad_x = linear_backward(grad, *ctx.saved_tensors, ctx.format) if needs[0] else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32) if needs[3] else None
-    return grad_x, None, None, grad_bias, None
+    return grad_x, None, None, grad_bias, None, None
+
+
+def _backward_of_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _LINEAR(grad, *ctx.saved_tensors, None, False, ctx.format), None, None, None
 
 
 # The two operators are each other's transpose, so derivatives of any order are right.
 operators.define_gradient(_LINEAR, _backward, _save)
-operators.define_gradient(
-    _LINEAR_BACK,
-    lambda ctx, grad: (_LINEAR(grad, *ctx.saved_tensors, None, False), None, None),
-    _save,
-)
+operators.define_gradient(linear_backward, _backward_of_backward, _save)
 
 
-def int8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, int8: bool
+def linear(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, int8: bool, format: str
 ) -> Tensor:
     x = operators.autocast(x)
-    run = _LINEAR if operators.is_watched(x, scales, bias) else _linear
-    return run(x, weight, scales, bias, int8)
+    if operators.is_watched(x, weight, scales, bias):
+        return _LINEAR(x, weight, scales, bias, int8, format)
+    return _forward((x,), (weight, scales, bias), int8, format)

@@ -1,16 +1,16 @@
-"""The weight format: int8 codes, and one scale for each output row."""
+"""Making int8 weights, and holding them in a module."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.tensors import FLOAT_DTYPES, check, tagged
-from .products import Matrices
+from ..runtime._compat import BUFFERS, needs_dispatcher
+from ..runtime.tensors import FLOAT_DTYPES, is_plain
 
-MAX_CHANNELS = 1 << 24  # one token's scratch memory stays under 256 MB
-_QUANTISE_ELEMENTS = 1 << 18  # at a time, so that the float32 temporaries stay in the cache
+QUANTISE_ELEMENTS = 1 << 18  # at a time, so that the float32 temporaries stay in the cache
 
 
 def quantize(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
@@ -26,7 +26,7 @@ def quantize(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
     scales = torch.empty(weight.shape[:-1], dtype=torch.float32, device="cpu")
     if not weight.numel():
         raise ValueError(f"{name} has shape {list(weight.shape)}; every size must be at least 1")
-    step = max(_QUANTISE_ELEMENTS // channels, 1)
+    step = max(QUANTISE_ELEMENTS // channels, 1)
     for index, matrix in enumerate(weight.detach().reshape(-1, rows, channels)):
         for start in range(0, rows, step):
             part = matrix[start : start + step].to("cpu", torch.float32, copy=True)
@@ -39,46 +39,15 @@ def quantize(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-def is_int8(activation_dtype: torch.dtype | None) -> bool:
-    if activation_dtype is not None and activation_dtype is not torch.int8:
-        raise ValueError(f"activation_dtype is {activation_dtype!r}; use None or torch.int8")
-    return activation_dtype is not None
-
-
-def _check_rows(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], shape: Any) -> Any:
-    """Check a tensor that is read in place, and return its strides."""
-    check(name, tensor, dtypes)
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
-    strides = tensor.stride()
-    if (strides[-1] != 1 and shape[-1] != 1) or tensor.is_neg():
+def is_int8(activation_dtype: torch.dtype | None, default: bool = False) -> bool:
+    """Whether activations are rounded to 8 bits. If not, they keep 16 or more."""
+    if activation_dtype is None:
+        return default
+    if activation_dtype is not torch.int8 and activation_dtype is not torch.int16:
         raise ValueError(
-            f"{name} is read in place, so its rows must lie in memory as they are; "
-            f"store {name}.resolve_neg().contiguous()"
+            f"activation_dtype is {activation_dtype!r}; use None, torch.int8 or torch.int16"
         )
-    return strides
-
-
-def matrices(
-    names: tuple[str, str, str],
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    shape: tuple[int, ...],
-) -> Matrices:
-    """Check codes of `shape`, [N, K] or [E, N, K], and describe them to the kernels."""
-    strides = _check_rows(names[0], codes, (torch.int8,), shape)
-    scales_stride = _check_rows(names[1], scales, FLOAT_DTYPES, shape[:-1])[0]
-    bias_stride = 0 if bias is None else _check_rows(names[2], bias, FLOAT_DTYPES, shape[:-1])[0]
-    return Matrices(
-        codes.data_ptr(),
-        strides[0],
-        strides[-2],
-        tagged(scales),
-        scales_stride,
-        tagged(bias),
-        bias_stride,
-    )
+    return activation_dtype is torch.int8
 
 
 class Int8Module(nn.Module):
@@ -87,17 +56,27 @@ class Int8Module(nn.Module):
     Scales of 1e-7 are common, and float16 would round them to zero or bfloat16 by 0.4%.
     """
 
+    _if_blank = ""  # what to say at the first call, if the constructor's zeros are still there
+
+    def _warn_if_blank(self, codes: Tensor, x: Tensor) -> None:
+        """Callers first see that no compiler is tracing, which would guard on `_if_blank`."""
+        if not is_plain(codes) or needs_dispatcher(x):
+            return
+        message, self._if_blank = self._if_blank, ""
+        if not codes.select(-2, 0).any() and not codes.any():  # a loaded one is read no further
+            warnings.warn(message, stacklevel=2)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        before = dict(self.__dict__[BUFFERS])
         super()._apply(fn, recurse)
         for name, old in before.items():
-            new = self._buffers[name]
+            new = self.__dict__[BUFFERS][name]
             if old is not None and new is not None and new.dtype != old.dtype:
-                self._buffers[name] = old.to(new.device)
+                self.__dict__[BUFFERS][name] = old.to(new.device)
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.__dict__[BUFFERS].items():
             loaded = state_dict.get(prefix + name)
             if buffer is None or not isinstance(loaded, Tensor) or loaded.dtype == buffer.dtype:
                 continue
@@ -107,5 +86,5 @@ class Int8Module(nn.Module):
                     f"{buffer.dtype}; quantise float weights with from_float or from_module"
                 )
             if loaded.dtype in FLOAT_DTYPES and loaded.shape == buffer.shape:
-                self._buffers[name] = buffer.to(loaded.dtype)
+                self.__dict__[BUFFERS][name] = buffer.to(loaded.dtype)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -5,25 +5,28 @@ updating a thousand of its elements. Here generated code asks torch's stable C i
 """
 
 import ctypes
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from numba import types
 
 from ..codegen import (
     INT64,
     Integers,
     Native,
+    Pointer,
     address_of,
     builtin,
     c_function,
     inline,
+    packer,
     pointer,
     stack,
 )
-from ..codegen.records import layout
+from . import _compat
+from ._compat import TYPE_AT, TensorLayout
 from .library import TORCH
 from .tensors import PLAIN_TYPES, is_plain
 
@@ -38,8 +41,6 @@ _dim, _dtype, _sizes, _strides, _address, _offset, _storage_size = (
     c_function(TORCH, f"aoti_torch_get_{name}", 2, types.int32)
     for name in ("dim", "dtype", "sizes", "strides", "data_ptr", "storage_offset", "storage_size")
 )
-_TYPE_AT = object.__basicsize__ - 8  # an object's header ends with its type
-_LARGEST_TENSOR = 26 * 8  # bytes: the bound that torch asserts for its C++ object
 _FIXED_WORDS = 3  # of a tensor, before its sizes and strides: dimensions, dtype and address
 
 
@@ -49,10 +50,7 @@ class _Known(NamedTuple):
     none: int
     tensor_type: int
     parameter_type: int
-    handle_at: int  # where in the Python object its C++ tensor lies
-    keys_at: int  # and where in that its dispatch keys do: device, layout, negation, wrappers
-    keys: int
-    inference_keys: int
+    layout: TensorLayout
 
 
 class _Facts(NamedTuple):
@@ -71,26 +69,26 @@ _FACTS = len(_Facts._fields)
 
 
 @inline
-def _word(address: int) -> Any:
+def _word(address: int) -> int:
     return pointer(address, INT64)[0]
 
 
 @inline
-def _count_words(known: Any, item: int, room: Any) -> Any:
+def _count_words(known: _Known, item: int, room: Pointer) -> int:
     """How many words describe `item`, or -1 if it is neither None nor an ordinary CPU tensor."""
     if item == known.none:
         return 1
-    kind, tensor = _word(item + _TYPE_AT), item + known.handle_at
+    kind, tensor = _word(item + TYPE_AT), item + known.layout.handle_at
     if kind != known.tensor_type and kind != known.parameter_type:
         return -1
-    keys = _word(_word(tensor) + known.keys_at)
-    if keys != known.keys and keys != known.inference_keys:
+    keys = _word(_word(tensor) + known.layout.keys_at)
+    if keys != known.layout.keys and keys != known.layout.inference_keys:
         return -1
     return -1 if _dim(tensor, address_of(room)) else _FIXED_WORDS + 2 * room[0]
 
 
 @inline
-def _ask(tensor: int, room: Any) -> Any:
+def _ask(tensor: int, room: Pointer) -> int:
     """Fill `room` with `_Facts`. Returns 0 unless torch failed."""
     room[1] = 0  # a dtype fills half a word
     return (
@@ -105,7 +103,7 @@ def _ask(tensor: int, room: Any) -> Any:
 
 
 @inline
-def _describe(tensor: int, is_pinned: bool, words: Any, room: Any) -> Any:
+def _describe(tensor: int, is_pinned: bool, words: Pointer, room: Pointer) -> int:
     """Fill `words` and return how many, or -1 if the storage does not hold the tensor."""
     if _ask(tensor, room):
         return -1
@@ -140,7 +138,7 @@ def native_fingerprint(constants: int, arguments: int, _: int) -> int:
             item, count = _item(tuples[group], i), 1
             words[at] = -1
             if item != known.none:
-                count = _describe(item + known.handle_at, group == 1, words + at, room)
+                count = _describe(item + known.layout.handle_at, group == 1, words + at, room)
             if count < 0:
                 _release(result)
                 return _new_bytes(0, 0)
@@ -148,36 +146,35 @@ def native_fingerprint(constants: int, arguments: int, _: int) -> int:
     return result
 
 
-def _place_of(value: int, start: int, size: int) -> int | None:
-    read = ctypes.c_uint64.from_address
-    return next((at for at in range(0, size, 8) if read(start + at).value == value), None)
-
-
-def _find_known() -> _Known | None:
-    """Look at two tensors to see where this torch keeps their handle and their keys."""
-    places, keys = set(), []
-    for is_inference in (False, True):
-        with torch.inference_mode(is_inference):
-            probe = torch.empty(1, device="cpu")
-        keys.append(torch._C._dispatch_keys(probe).raw_repr())
-        handle_at = _place_of(probe._cdata, id(probe), torch._C.TensorBase.__basicsize__)
-        places |= {(handle_at, _place_of(keys[-1], probe._cdata, _LARGEST_TENSOR))}
-    handle_at, keys_at = places.pop()
-    if places or not (handle_at and keys_at and is_plain(probe)):
+def _facts(tensor: Any, is_pinned: bool) -> Hashable:
+    if tensor is None:
         return None
-    return _Known._make((id(None), *map(id, PLAIN_TYPES), handle_at, keys_at, *keys))
+    if not is_plain(tensor):
+        raise TypeError
+    address, room = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    place = address if is_pinned else bool(address), tensor.storage_offset(), room
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), place
 
 
-_KNOWN = _find_known()  # on import, when no transform is wrapping new tensors
+def python_fingerprint(moving: tuple[Any, ...], pinned: tuple[Any, ...]) -> Hashable:
+    """For a torch whose tensors cannot be read natively. It vouches for no storage, but holds its
+    size, so that it differs from that of any call that was checked.
+    """
+    try:
+        return (*[_facts(t, False) for t in moving], ..., *[_facts(t, True) for t in pinned])
+    except (TypeError, RuntimeError):
+        return ()
 
 
 @cache
-def fingerprinter() -> Callable[[tuple[Any, ...], tuple[Any, ...]], bytes]:
+def fingerprinter() -> Callable[[tuple[Any, ...], tuple[Any, ...]], Hashable]:
     """A function of two tuples of tensors or None: those that may move, and those that may not.
 
     Its results are equal if all dtypes, sizes and strides are, and the second tuple's addresses.
     They are empty unless every tensor is an ordinary one on the CPU, within its storage.
     """
-    if _KNOWN is None:
-        return lambda *_: b""  # which costs time alone: every call is then checked in full
-    return builtin(native_fingerprint, layout(_Known).pack(*_KNOWN))
+    if _compat.TENSOR_LAYOUT is None:
+        return python_fingerprint
+    tensor, parameter = map(id, PLAIN_TYPES)
+    known = _Known(id(None), tensor, parameter, _compat.TENSOR_LAYOUT)
+    return builtin(native_fingerprint, array("q", packer(_Known)(known)).tobytes())

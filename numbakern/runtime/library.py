@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 
+from ._compat import extension_file
+
 
 def _find() -> ctypes.CDLL:
     libraries = sorted(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))
     # Some distributions keep torch's libraries elsewhere; then its extension leads to them.
-    for path in (*libraries, torch._C.__file__):
+    for path in (*libraries, *extension_file()):
         with suppress(OSError):
             if hasattr(library := ctypes.CDLL(str(path)), "torch_parallel_for"):
                 return library

@@ -1,8 +1,11 @@
 """Facts about the machine that bear on speed. Whatever a system does not tell is None."""
 
+import hashlib
 import os
 import platform
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -27,6 +30,20 @@ def usable_cores() -> float:
         _read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us").strip() for name in ("quota", "period")
     ]
     return min(cores, int(quota[0]) / int(quota[1])) if quota[0].isdigit() else cores
+
+
+def share_of_cores(threads: int, seconds: float = 0.3) -> float:
+    """How much of their time that many busy threads get to run: 1 on a quiet machine."""
+
+    def spin(_: int) -> float:
+        start = time.thread_time()
+        while time.perf_counter() < end:
+            hashlib.sha256(block)  # which lets go of the GIL
+        return time.thread_time() - start
+
+    block, end = bytes(1 << 20), time.perf_counter() + seconds
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(spin, range(threads))) / (threads * seconds)
 
 
 def memory_bytes() -> int | None:

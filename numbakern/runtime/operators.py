@@ -4,15 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad, profiler
+from torch import Tensor
 
+from ._compat import is_in_forward_mode, may_be_in_forward_mode, needs_dispatcher
 from .tensors import PLAIN_TYPES
 
 _library = torch.library.Library("numbakern", "DEF")
-_Keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
-# A thread always has these two. Every tracer, dispatch mode and transform adds a key of its own.
-_WATCHING_KEYS = ~(_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -28,17 +25,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"numbakern::{name}", checked_fake, lib=_library)
-    operator = getattr(torch.ops.numbakern, name).default
-    dispatch = operator._op
-
-    # Compiled graphs call the operator, and the dispatcher would double a small layer's overhead.
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != arity or is_watched(*args):
-            return dispatch(*args, **kwargs)
-        return run(*args)
-
-    arity, operator._op = len(operator._schema.arguments), call
-    return operator
+    return getattr(torch.ops.numbakern, name).default
 
 
 def define_gradient(
@@ -61,33 +48,13 @@ def is_watched(x: Tensor, *others: Any) -> bool:
     """
     if torch.compiler.is_compiling():
         return True
-    if forward_ad._current_level >= 0:
+    if may_be_in_forward_mode() and is_in_forward_mode((x, *others)):
         raise NotImplementedError("int8 layers have no forward-mode derivative; use backward")
     if torch.is_grad_enabled():
         for tensor in (x, *others):
             if getattr(tensor, "requires_grad", False):
                 return True
-    return bool(
-        type(x) not in PLAIN_TYPES
-        or x.is_meta
-        or x._is_zerotensor()  # a gradient with no memory, which the dispatcher fills in
-        or torch._C._is_torch_function_mode_enabled()
-        or profiler._is_profiler_enabled
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHING_KEYS
-    )
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling `module` may do more than its class's `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or nn.modules.module._global_forward_hooks
-        or nn.modules.module._global_forward_pre_hooks
-    )
+    return type(x) not in PLAIN_TYPES or x.is_meta or bool(needs_dispatcher(x))
 
 
 def autocast(x: Tensor) -> Tensor:

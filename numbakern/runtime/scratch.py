@@ -1,7 +1,5 @@
 """Working memory for one call."""
 
-from ctypes import c_int64
-
 import numpy as np
 
 from ..codegen import CACHE_LINE
@@ -20,7 +18,6 @@ class Scratch:
         self.size = size
         self._memory = np.empty(size + 2 * CACHE_LINE, np.uint8)  # numpy asks for huge pages
         self.address = aligned(self._memory.ctypes.data)
-        self.first_word = (c_int64 * 1).from_address(self.address)  # for a kernel to report in
 
 
 _kept: list[Scratch] = []

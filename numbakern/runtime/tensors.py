@@ -7,18 +7,17 @@ move memory. The caller keeps the tensor alive until the kernel returns.
 import torch
 from torch import Tensor
 
-from ..codegen import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
-from ..codegen.formats import TAG_BITS, TAGS
+from ..codegen import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT8, Late, Typed
 
 FORMATS = {
     torch.float64: FLOAT64,
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
     torch.float16: FLOAT16,
+    torch.float8_e4m3fn: FLOAT8,
     torch.int8: INT8,
 }
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_TAGS = {dtype: TAGS.index(f) for dtype, f in FORMATS.items() if f in TAGS}
 
 # A subclass may mean anything by its memory, or have none: its data_ptr() is then 0, silently.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -85,10 +84,6 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def tagged_address(address: int, dtype: torch.dtype) -> int:
-    """What a record's `Floats` field holds: an address, and the format of what lies there."""
-    return address << TAG_BITS | _TAGS[dtype]
-
-
-def tagged(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr() << TAG_BITS | _TAGS[tensor.dtype]
+def typed(address: Late | int, dtype: torch.dtype) -> Typed:
+    """What fills a record's `Floats` field."""
+    return Typed(address, FORMATS[dtype])

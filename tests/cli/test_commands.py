@@ -1,11 +1,12 @@
 import json
+import os
 
 import pytest
 import torch
 
-from numbakern.benchmark import layers, suites
-from numbakern.cli import info, main, warmup
+from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
+from numbakern.speedtest import layers, suites
 from tests.support import finish, start_python
 
 
@@ -46,8 +47,12 @@ def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     finish(start_python("-c", code))
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path / "file"))
-    monkeypatch.setattr(warmup, "_JOBS", {"optim": lambda: [warmup.step_kernel]})
+    monkeypatch.setattr(warmup, "_JOBS", {"optim": lambda: [warmup.count_step]})
     assert main(["warmup"]) == 1
+
+
+def test_more_threads_than_cores_get_a_share_of_them():
+    assert 0 < machine.share_of_cores(4 * os.cpu_count()) < 0.5
 
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
@@ -68,4 +73,7 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
     )
     assert "torch fused" in capsys.readouterr().out
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setattr(bench, "share_of_cores", lambda _: 0.5)
+    assert main(["bench"]) == 0
+    assert "too busy for these ratios" in capsys.readouterr().out
     assert main(["bench", "--plot", str(tmp_path / "a.doc")]) == 1

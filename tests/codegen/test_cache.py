@@ -19,8 +19,10 @@ for size, lr in ((3, 0), (100_000, torch.tensor(0.1)), (77, 0.5)):
     p = torch.ones(size, requires_grad=True)
     p.grad = torch.ones(size)
     FusedSGD([p], lr=lr, weight_decay=float(lr == 0), maximize=size == 3).step()
-print(len(compiled), p[0].item())
+    first = len(compiled) if size == 3 else first
+print(bool(first), len(compiled) - first, p[0].item())
 """
+COMPILED, CACHED = "True 0 0.5\n", "False 0 0.5\n"
 
 
 def start(folder, source=ROOT, **environment):
@@ -31,29 +33,40 @@ def start(folder, source=ROOT, **environment):
 
 def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
     folder = tmp_path / "cache"
-    cold = [finish(process).split() for process in [start(folder) for _ in range(4)]]
-    assert {value for _, value in cold} == {"0.5"}
-    # The fingerprint, the update and the step: no shape or hyperparameter compiles again.
-    assert max(count for count, _ in cold) == "3"
-    assert finish(start(folder)) == "0 0.5\n"
+    cold = [finish(process) for process in [start(folder) for _ in range(4)]]
+    assert COMPILED in cold
+    assert set(cold) <= {COMPILED, CACHED}  # no shape or hyperparameter compiles again
+    assert finish(start(folder)) == CACHED
 
-    first, second, third = folder.iterdir()
+    first, second, third, *_ = files = sorted(folder.iterdir())
     second.write_bytes(first.read_bytes())  # another kernel's code, whole
     first.write_bytes(first.read_bytes()[:500])
     third.write_bytes(b"")
-    assert finish(start(folder)) == "3 0.5\n"
+    assert finish(start(folder, NUMBA_DISABLE_JIT=1)) == COMPILED
+    assert finish(start(folder)) == CACHED
+    assert sorted(folder.iterdir()) == files
 
-    assert finish(start(folder, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic")) == "3 0.5\n"
+    assert finish(start(folder, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic")) == COMPILED
 
-    shutil.copytree(ROOT / "numbakern", tmp_path / "edited/numbakern")
-    rule = tmp_path / "edited/numbakern/optim/sgd.py"  # a helper, in another file than the kernel
-    rule.write_text(rule.read_text().replace("multiply_add(-h.lr,", "multiply_add(+h.lr,"))
-    assert finish(start(folder, tmp_path / "edited")) == "3 1.5\n"
+
+def test_each_zipped_version_runs_its_own_code(tmp_path):
+    edits = {
+        "optim/rules/sgd.py": ("multiply_add(-h.lr,", "multiply_add(+h.lr,", "1.5"),
+        "codegen/vectors.py": ("in values))", "in values[:1] * 3))", "-0.25"),
+        "_version.py": ('= "', '= "1', "0.5"),
+    }
+    finish(start(tmp_path / "cache"))
+    for number, (file, (old, new, result)) in enumerate(edits.items()):
+        package = shutil.copytree(ROOT / "numbakern", tmp_path / f"{number}/numbakern")
+        source = (package / file).read_text().replace(old, new)
+        (package / file).write_text(source)
+        archive = shutil.make_archive(package.parent, "zip", package.parent)
+        assert finish(start(tmp_path / "cache", archive)) == f"True 0 {result}\n"
 
 
 def test_kernels_run_with_nowhere_to_write(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
-    assert finish(start("", HOME=tmp_path / "file", XDG_CACHE_HOME="")) == "3 0.5\n"
+    assert finish(start("", HOME=tmp_path / "file", XDG_CACHE_HOME="")) == COMPILED
 
 
 @pytest.fixture

@@ -1,8 +1,12 @@
 """Every kind of CPU: run if this machine can, and otherwise compiled."""
 
+import os
+
 import pytest
 
+from numbakern.codegen import target
 from numbakern.codegen.target import LEVELS, TARGET, runs_here
+from numbakern.quantized.formats import WEIGHT_FORMATS
 from tests.support import finish, run_python, start_python
 
 KERNEL_TESTS = [
@@ -10,8 +14,14 @@ KERNEL_TESTS = [
     "tests/optim/test_properties.py",
     "tests/moe/test_properties.py",
     "tests/quantized/test_properties.py",
+    "tests/quantized/test_tile.py",
+    "tests/quantized/test_formats.py",
     "tests/runtime/guarded.py",
 ]
+# Between them these take every path of the decoder. The long profile takes all formats.
+FORMATS = "Q4_K Q6_K Q8_0 MXFP4 Q5_0 FP8_block"
+if os.environ.get("HYPOTHESIS_PROFILE") == "long":
+    FORMATS = " ".join(WEIGHT_FORMATS)
 INSTRUCTIONS = {
     "avx512-vnni": ["vpdpwssd", "vpdpbusd", "zmm"],
     "avx2-vnni": ["vpdpwssd", "vpdpbusd", "ymm"],
@@ -26,7 +36,10 @@ def test_kernel_properties_hold(level):
         pytest.skip("this machine cannot run it, or the rest of the suite does")
     arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS]
     assert " passed" in finish(
-        start_python(*arguments, NUMBAKERN_CPU=level, HYPOTHESIS_PROFILE="brief")
+        start_python(
+            *arguments, NUMBAKERN_CPU=level, HYPOTHESIS_PROFILE="brief", TEST_FORMATS=FORMATS
+        ),
+        timeout=3000,
     )
 
 
@@ -34,14 +47,20 @@ def test_kernel_properties_hold(level):
 def test_every_kernel_compiles_and_uses_the_best_instructions(level):
     assembly = run_python(
         """
-        from numbakern.cli.warmup import layer_kernels, optimizer_kernels
-        for kernel in (*layer_kernels(), *optimizer_kernels()):
+        from numbakern.cli.warmup import format_kernels, layer_kernels, optimizer_kernels
+        for kernel in (*layer_kernels(), *optimizer_kernels(), *format_kernels("IQ4_XS")):
             print(kernel.assembly())
         """,
         NUMBAKERN_CPU=level,
     )
     assert [name for name in INSTRUCTIONS[level] if name not in assembly] == []
     assert ("sdot" in assembly) == (level == "neon-dotprod")
+
+
+def test_apples_name_for_arm_is_the_same_cpu(monkeypatch):
+    monkeypatch.setattr(target.llvm, "get_process_triple", lambda: "arm64-apple-darwin23.0.0")
+    monkeypatch.setattr(target, "HOST", target.Target("arm64-apple-darwin23.0.0", "apple-m1", ""))
+    assert runs_here(target._level("aarch64", "generic", "neon"))
 
 
 def test_a_cpu_that_is_not_this_one_is_refused():

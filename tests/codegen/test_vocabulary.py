@@ -7,7 +7,8 @@ import torch
 
 from numbakern import codegen as c
 from numbakern.codegen import FLOAT32, LANES, load, pointer, specialised, store
-from numbakern.runtime.tensors import FORMATS, tagged
+from numbakern.runtime.tensors import FORMATS, typed
+from tests.support import run_kernel
 
 
 class Job(NamedTuple):
@@ -28,9 +29,8 @@ def copy_kernel(source, destination):
 
 def converted(values, dtype):
     out = torch.empty(len(values), dtype=dtype)
-    copy_kernel(FORMATS[values.dtype], FORMATS[dtype])(
-        Job(values.data_ptr(), out.data_ptr(), len(out))
-    )
+    kernel = copy_kernel(FORMATS[values.dtype], FORMATS[dtype])
+    run_kernel(kernel, Job(values.data_ptr(), out.data_ptr(), len(out)))
     return out
 
 
@@ -61,7 +61,7 @@ def test_a_counted_store_leaves_the_rest_alone():
     source = torch.ones(3 * LANES)
     for count in range(2 * LANES + 1):
         out = torch.zeros(3 * LANES, dtype=torch.bfloat16)
-        copy_kernel(FLOAT32, c.BFLOAT16)(Job(source.data_ptr(), out.data_ptr(), count))
+        run_kernel(copy_kernel(FLOAT32, c.BFLOAT16), Job(source.data_ptr(), out.data_ptr(), count))
         assert out.tolist() == [1] * count + [0] * (3 * LANES - count)
 
 
@@ -87,7 +87,7 @@ def function_kernel(name):
 def test_elementary_functions(name, exact, rtol, atol):
     x, out = torch.linspace(-85, 85, 1 << 16), torch.empty(1 << 16)
     x[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    function_kernel(name)(Job(x.data_ptr(), out.data_ptr(), len(x)))
+    run_kernel(function_kernel(name), Job(x.data_ptr(), out.data_ptr(), len(x)))
     torch.testing.assert_close(
         out.double(), exact(x.double()), rtol=rtol, atol=atol, equal_nan=True
     )
@@ -105,24 +105,42 @@ def totals_kernel(rows, columns):
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (4, 3), (4, 6), (3, 7)])
 def test_totals_sum_each_cell_of_a_tile(rows, columns):
     tile, out = torch.randint(1000, (rows * columns, LANES)).float(), torch.empty(rows * columns)
-    totals_kernel(rows, columns)(Job(tile.data_ptr(), out.data_ptr(), 0))
+    run_kernel(totals_kernel(rows, columns), Job(tile.data_ptr(), out.data_ptr(), 0))
     assert torch.equal(out, tile.sum(1))
 
 
-class TaggedJob(NamedTuple):
+def test_every_8_bit_float_widens_exactly():
+    values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
+    assert_same(converted(values, torch.float32), values.float())
+
+
+@c.kernel
+def transpose(job: Job, _: int):
+    square = c.transposed(load(c.down(pointer(job.source, FLOAT32), LANES, LANES, LANES)))
+    store(c.down(pointer(job.out, FLOAT32), LANES, LANES, LANES), square)
+
+
+def test_a_square_is_transposed():
+    square, out = torch.randn(2, LANES, LANES)
+    run_kernel(transpose, Job(square.data_ptr(), out.data_ptr(), 0))
+    assert torch.equal(out, square.T)
+
+
+class FloatsJob(NamedTuple):
     source: c.Floats
     out: c.Floats
 
 
 @c.kernel
-def copy_tagged(job: TaggedJob, task: int):
+def copy_floats(job: FloatsJob, task: int):
     job.out[task] = job.source[task + 1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8])
-def test_a_tagged_pointer_follows_its_format(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_dynamic_pointer_follows_its_format(dtype):
     source, out = torch.arange(-5, 5).to(dtype), torch.ones(9, dtype=torch.float16)
-    copy_tagged(TaggedJob(tagged(source), tagged(out)), tasks=9)
+    target = typed(out.data_ptr(), out.dtype)
+    run_kernel(copy_floats, FloatsJob(typed(source.data_ptr(), dtype), target), tasks=9)
     assert out.tolist() == source[1:].tolist()
-    copy_tagged(TaggedJob(tagged(None), tagged(out)), tasks=9)
+    run_kernel(copy_floats, FloatsJob(c.Typed(), target), tasks=9)
     assert not out.any()

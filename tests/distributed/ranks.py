@@ -19,7 +19,7 @@ from torch.testing import assert_close
 
 from numbakern.moe import MoEFeedForward, shard_experts
 from numbakern.optim import FusedAdamW, step_in_backward
-from tests.support import expected_output, random_layer, worst_error
+from tests.support import expected_output, random_layer, torch_writes, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 CLIP = {"lr": 0.01, "eps": 1e-3, "max_grad_norm": 0.1}
@@ -48,8 +48,8 @@ def whole(model):
 
 
 def assert_fused(optimizer):
-    assert not optimizer._plan.for_torch
-    assert not optimizer._plan._others
+    """One more step, in which torch's own operators write only the two numbers of a norm."""
+    assert (written := torch_writes(optimizer.step)) <= {(2,), (1, 2)}, written
 
 
 def check_against_one_process():
@@ -65,8 +65,8 @@ def check_against_one_process():
         optimizer = optimizer or FusedAdamW(model.parameters(), **CLIP)
         fit(model, optimizer)
         inner = getattr(optimizer, "optim", optimizer)
-        assert_fused(inner)
         assert_close((whole(model), inner.grad_norm), (whole(alone), reference.grad_norm))
+        assert_fused(inner)
     zero.consolidate_state_dict()
     if RANK == 0:
         torch.save(zero.state_dict(), io.BytesIO())
@@ -129,8 +129,8 @@ def check_resuming_on_another_number_of_ranks():
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
         )
         given_gradients(model, optimizer, range(3, 6))
-        assert_fused(optimizer)
         assert_close(whole(model), whole(alone), rtol=0, atol=0)
+        assert_fused(optimizer)
 
 
 def check_sharded_experts():

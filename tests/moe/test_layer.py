@@ -8,7 +8,7 @@ import torch
 from numbakern import Int8Linear
 from numbakern.moe import MoEFeedForward, reference
 from numbakern.optim import FusedAdamW
-from tests.support import BOUNDS, expected_output, random_layer, worst_error
+from tests.support import BOUNDS, expected_output, random_layer, run_python, worst_error
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
@@ -173,3 +173,54 @@ def test_bad_sizes_are_refused_before_allocating(sizes):
 def test_the_largest_real_shape_is_accepted():
     with torch.device("meta"):
         assert MoEFeedForward(7168, 2048, 256, 8)(torch.empty(3, 7168)).shape == (3, 7168)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_the_whole_layers_gradients_have_the_same_bits_at_any_thread_count(
+    set_threads, renormalize
+):
+    layer, results = random_layer(1100, 64, 600, 4, renormalize=renormalize), []
+    x = torch.randn(300, 1100, requires_grad=True)
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        results.append(torch.autograd.grad(layer(x).square().sum(), (x, layer.gate.weight)))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_the_routes_have_second_derivatives(renormalize):
+    layer, x = random_layer(renormalize=renormalize), torch.randn(9, 128, requires_grad=True)
+    wanted, results = (x, layer.gate.weight), []
+    for _, weights in (layer.route(x), reference.route(*wanted, 2, renormalize)):
+        first = torch.autograd.grad(weights.square().sum(), wanted, create_graph=True)
+        results.append(torch.autograd.grad(sum(g.square().sum() for g in first), wanted))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_many_experts_and_tokens_stay_within_the_scratch_limit(renormalize):
+    code = f"""
+        import torch
+        from numbakern.runtime.machine import process_bytes
+        from tests.support import random_layer
+        layer = random_layer(8, 8, 4096, 2, renormalize={renormalize})
+        layer(torch.randn(9, 8, requires_grad=True)).sum().backward()
+        before = process_bytes("VmRSS")
+        layer(torch.randn(20_000, 8, requires_grad=True)).sum().backward()
+        print(process_bytes("VmHWM") - before)
+    """
+    assert int(run_python(code)) < 256e6
+
+
+@pytest.mark.parametrize(
+    "empty", [lambda: MoEFeedForward(64, 128, 4, 2), lambda: Int8Linear(64, 4)]
+)
+def test_a_layer_that_was_never_filled_says_so_once(empty, recwarn):
+    layer, x = empty(), torch.randn(3, 64)
+    with pytest.warns(UserWarning, match="only zeros.*frozen.*load_state_dict.*from_float"):
+        layer(x)
+    layer(x)
+    filled = empty()
+    filled.load_state_dict({key: value + 1 for key, value in layer.state_dict().items()})
+    filled(x)
+    assert not recwarn.list

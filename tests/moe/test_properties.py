@@ -7,6 +7,7 @@ from numbakern.moe import fused_experts, reference
 from numbakern.moe.activations import ACTIVATIONS
 from tests.support import BOUNDS, expected_output, random_experts, random_layer, worst_error
 
+pytestmark = pytest.mark.usefixtures("backend")
 DTYPES = st.sampled_from(list(BOUNDS))
 TOKENS = st.sampled_from([1, 2, 3, 5, 8, 31, 150])
 WIDTHS = st.sampled_from([128, 129, 191, 256, 600, 2100])
@@ -130,3 +131,14 @@ def test_nothing_crosses_tokens(poison, dtype, activation_dtype):
     assert not y[1].isfinite().any()
     assert indices.min() >= 0
     assert indices.max() < 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("gain", [1, 30, 1000])
+def test_under_a_clamp_the_error_follows_the_values_before_it(dtype, gain):
+    """Those that stay under the limit are small, but are sums of terms as large as the others."""
+    experts, x = random_experts(4, 512, 512), (torch.randn(16, 512) * gain).to(dtype)
+    routes = torch.randint(4, (16, 2)), torch.rand(16, 2) + 0.1
+    y = call(x, *routes, experts, activation="clamped_swiglu")
+    expected = reference.experts(x, *routes, experts, "clamped_swiglu")
+    assert worst_error(y, expected) <= BOUNDS[dtype] * max(gain / 7, 1) ** 0.5

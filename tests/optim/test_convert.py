@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD, fuse
-from tests.support import parameter, train, twins
+from tests.support import parameter, torch_writes, train, twins
 
 
 @pytest.mark.filterwarnings("error")
@@ -22,7 +22,7 @@ def test_state_hooks_and_an_earlier_scheduler_carry_on(kind):
             scheduler.step()
     assert_close(params, copies)
     assert calls == [kind._torch_class] * 6 + [kind] * 2
-    assert optimizer._plan.launches
+    assert not torch_writes(optimizer.step)
 
 
 def test_one_made_with_fused_is_unscaled_by_the_scaler():

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.testing import assert_close
 
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD
-from tests.support import parameter, train, twins
+from tests.support import parameter, torch_writes, train, twins
 
 KINDS = [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad]
 
@@ -148,7 +148,7 @@ def test_what_the_kernel_cannot_take_goes_through_torch(kind):
     def make():
         torch.manual_seed(0)
         odd = torch.randn(5).as_subclass(Subclass), torch.empty(5, device="meta")
-        params = [parameter(5), parameter(5, dtype=torch.complex64), *odd]
+        params = [parameter(7), parameter(5, dtype=torch.complex64), *odd]
         for param in odd:
             param.grad = torch.ones_like(param)
         return params
@@ -158,7 +158,9 @@ def test_what_the_kernel_cannot_take_goes_through_torch(kind):
     for optimizer in optimizers * 3:
         optimizer.step()
     assert_close(ours[:3], theirs[:3])
-    assert [member.number for member in optimizers[0]._plan.for_torch] == [1, 2, 3]
+    written = torch_writes(optimizers[0].step)
+    assert (5,) in written
+    assert (7,) not in written
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")

@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from numbakern.optim import FusedAdam, FusedSGD
-from numbakern.optim.batch import Batch
-from numbakern.optim.kernels import Row
+from numbakern.optim import FusedAdam
 from tests.support import parameter, twins
 
 
@@ -143,20 +141,3 @@ def test_no_gradient_or_moment_is_kept_alive_and_storage_stays_resizable():
     optimizer.state.clear()
     assert [reference() for reference in alive] == [None] * 4
     params[0].untyped_storage().resize_(0)
-
-
-def test_tasks_cover_a_line_past_two_to_the_31():
-    optimizer = FusedSGD([parameter(1)])
-    optimizer.step()
-    counts = [3, (1 << 31) + 5, 0, 1 << 33]
-    batch = Batch(
-        optimizer._plan.launches[0].batch.variant, [Row(*[0] * 12)._replace(size=n) for n in counts]
-    )
-    line, tasks, _ = batch._line(1 << 18)
-    starts = batch.table["start"].tolist()
-    assert all(
-        start + n <= after
-        for start, n, after in zip(
-            starts, counts, [*starts[1:], tasks * line.task_elements], strict=True
-        )
-    )

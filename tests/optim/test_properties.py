@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD
-from numbakern.optim.batch import MIN_TASK_ELEMENTS
 from numbakern.optim.reference import Reference
+from numbakern.optim.step.batch import MIN_TASK_ELEMENTS
 from tests.support import parameter, twins
 
+pytestmark = pytest.mark.usefixtures("backend")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 SHAPES = [(), (0,), (4, 0), (1,), (63,), (4, 5), (2, 3, 4, 5), (65, 64), (3, 11_000)]
 COMMON = {

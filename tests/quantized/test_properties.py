@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from numbakern import Int8Linear
 from tests.support import BOUNDS, random_codes
 
+pytestmark = pytest.mark.usefixtures("backend")
 DTYPES = st.sampled_from(list(BOUNDS))
 
 
@@ -76,3 +77,14 @@ def test_an_outlier_does_not_erase_its_neighbours(dtype):
 
 def test_float16_sums_do_not_overflow_on_the_way():
     assert constant_layer([127] * 64, 1 / 1024)(torch.full((64,), 16.0).half()).item() == 127
+
+
+@pytest.mark.parametrize("activation_dtype", [None, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_inputs_up_to_the_stated_limit_are_right_and_larger_ones_never_finite_and_wrong(
+    dtype, activation_dtype
+):
+    layer = constant_layer([-128] * 4096, 2.0**-20, activation_dtype)
+    for size in (2e36 / 4096, 1e36):
+        y = layer(torch.full((4096,), size, dtype=dtype)).item()
+        assert y == pytest.approx(-size / 2, rel=0.02) or (size == 1e36 and y == -torch.inf)

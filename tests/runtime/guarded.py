@@ -9,11 +9,13 @@ from itertools import product
 import pytest
 import torch
 
-from numbakern import Int8Linear
+from numbakern import Int8Linear, QuantizedWeight
 from numbakern.moe import fused_experts
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedSGD
+from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
-from tests.support import random_codes, random_experts, random_layer
+from tests.quantized.test_formats import NAMES
+from tests.support import random_codes, random_experts, random_layer, random_stored
 
 PAGE = mmap.PAGESIZE
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -48,7 +50,6 @@ def guard(request, monkeypatch):
         def __init__(self, size):
             self.size, self._memory = size, guarded_bytes(size, at_end)
             self.address = self._memory.data_ptr()
-            self.first_word = (ctypes.c_int64 * 1).from_address(self.address)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     monkeypatch.setattr(scratch, "Scratch", GuardedScratch)
@@ -109,5 +110,19 @@ def test_router(guard, dtype, gate_dtype):
             layer.gate = Int8Linear._sharing(*map(guard, random_codes(count, dim)), None, None)
         else:
             layer.gate.weight.data = guard(layer.gate.weight.to(gate_dtype))
+        x = guard(torch.randn(tokens, dim).to(dtype)).requires_grad_()
+        weights = layer.route(x)[1]
+        assert torch.autograd.grad(weights.square().sum(), x)[0].isfinite().all()
         with torch.no_grad():
-            assert layer.route(guard(torch.randn(tokens, dim).to(dtype)))[1].isfinite().all()
+            assert layer(x).isfinite().all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_weight_formats(guard, name):
+    block = WEIGHT_FORMATS[name].block
+    for tokens, rows, channels in ((1, 1, block), (2, 3, 256), (5, 37, 512 + block), (7, 130, 256)):
+        weight = QuantizedWeight(name, *map(guard, random_stored(name, rows, channels)))
+        x = guard(torch.randn(tokens, channels)).requires_grad_()
+        y = torch.nn.functional.linear(x, weight, guard(torch.randn(rows)))
+        results = y, *torch.autograd.grad(y, x, guard(y)), weight.dequantize()
+        assert all(result.isfinite().all() for result in results)

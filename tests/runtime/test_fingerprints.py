@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from numbakern import Int8Linear
 from numbakern.optim import FusedSGD
-from numbakern.runtime import fingerprints
-from numbakern.runtime.fingerprints import fingerprinter
+from numbakern.runtime import _compat
+from numbakern.runtime.fingerprints import fingerprinter, python_fingerprint
 from tests.support import parameter
 
 MEMORY = torch.zeros(1 << 12)
@@ -71,8 +71,23 @@ def test_anything_unusual_has_no_fingerprint(kind, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("kind", ODD)
+def test_the_python_fingerprint_is_steady_and_tells_anything_unusual(kind):
+    odd, usual = (
+        ODD[kind](),
+        with_storage(36) if kind in ("freed", "one byte short") else torch.ones(4),
+    )
+    assert (
+        python_fingerprint((usual.clone(),), (usual,))
+        == python_fingerprint((usual.clone(),), (usual,))
+        != ()
+    )
+    assert python_fingerprint((odd,), ()) != python_fingerprint((usual,), ())
+
+
 def test_both_jobs_work_on_a_torch_that_cannot_be_read(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_KNOWN", None)
+    monkeypatch.setattr(_compat, "TENSOR_LAYOUT", None)
     fingerprinter.cache_clear()
     try:
         layer, param = Int8Linear(2, 1), parameter(3, value=1.0, grad=1.0)
@@ -83,5 +98,8 @@ def test_both_jobs_work_on_a_torch_that_cannot_be_read(monkeypatch):
             param.data = param.data.clone()
             optimizer.step()
         assert param.tolist() == [0.5] * 3
+        param.grad.untyped_storage().resize_(4)
+        with pytest.raises(RuntimeError, match="needs 12 bytes"):
+            optimizer.step()
     finally:
         fingerprinter.cache_clear()

@@ -57,8 +57,12 @@ def test_no_global_setting_changes(first, tmp_path):
     assert run_python(code, **cache) == "[]\n"
 
 
-@pytest.mark.parametrize("layer", ["omp", "workqueue", "tbb"])
-def test_threads_and_children_beside_any_of_numbas_layers(layer):
+@pytest.mark.parametrize(
+    ("layer", "backend"),
+    [(layer, "torch") for layer in ("omp", "workqueue", "tbb")]
+    + [(layer, "numba") for layer in ("default", "workqueue")],
+)
+def test_threads_and_children_beside_any_of_numbas_layers(layer, backend):
     code = f"""{SETUP}
         import multiprocessing, numba, numpy
         from concurrent.futures import ThreadPoolExecutor
@@ -82,7 +86,29 @@ def test_threads_and_children_beside_any_of_numbas_layers(layer):
         )
         print(process.exitcode, list(loader), work())
     """
-    assert run_python(code, NUMBA_THREADING_LAYER=layer) == "0 [True, True, True, True] True\n"
+    output = run_python(code, NUMBA_THREADING_LAYER=layer, NUMBAKERN_BACKEND=backend)
+    assert output == "0 [True, True, True, True] True\n"
+
+
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    code = """
+        import multiprocessing, threading, time, torch
+        from numbakern.optim import FusedAdam, FusedSGD
+        from tests.support import parameter
+        torch.optim.SGD([torch.ones(1)]).step()  # torch's own lazy imports
+        thread = threading.Thread(target=FusedAdam([parameter(3)]).step)
+        children = []
+        thread.start()
+        while thread.is_alive() and len(children) < 3:
+            time.sleep(0.2)
+            step = FusedSGD([parameter(3)]).step
+            children.append(multiprocessing.get_context("fork").Process(target=step, daemon=True))
+            children[-1].start()
+        for child in children:
+            child.join(90)
+        print({child.exitcode for child in children})
+    """
+    assert run_python(code, NUMBAKERN_CACHE_DIR=tmp_path) == "{0}\n"
 
 
 def test_a_spawned_child():
@@ -106,7 +132,7 @@ def test_python_runs_while_a_kernel_does():
         while frame := sys._current_frames().get(thread.ident):
             seen.add(frame.f_code.co_filename.rpartition("numbakern/")[2])
             time.sleep(0.001)
-        print("codegen/kernel.py" in seen)
+        print("runtime/threads.py" in seen)
     """
     assert run_python(code) == "True\n"
 

@@ -1,0 +1,179 @@
+"""Reading small numbers from places that are known when compiling, as quantised blocks have them.
+
+Each function returns an operation. It reads no byte outside `size` bytes from its pointer.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .datatypes import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Definition,
+    PointerTo,
+    VectorOf,
+    call,
+    constant,
+    each,
+    joined,
+    pieces,
+    shuffle,
+)
+from .formats import FLOAT16, Format, widen
+from .target import LANES, TARGET
+from .vectors import operation
+
+Places = Sequence[tuple[int, int]]  # for each lane, a byte and a shift in it
+_REGISTER = 4 * LANES  # bytes
+_SEGMENT = 16  # bytes, within which every CPU can shuffle freely
+
+
+def _reach(offsets: Sequence[int]) -> int:
+    """The longest stretch of memory from which one shuffle can pick these bytes."""
+
+    def moves_whole(size: int) -> bool:
+        runs = [offsets[at : at + size] for at in range(0, len(offsets), size)]
+        return all(list(run) == list(range(run[0], run[0] + size)) for run in runs) and all(
+            (run[0] - min(offsets)) % size == 0 for run in runs
+        )
+
+    if moves_whole(_SEGMENT):
+        return _REGISTER
+    if (
+        TARGET.has_masks
+        and len(offsets) <= _SEGMENT
+        and (moves_whole(2) or TARGET.has("avx512vbmi"))
+    ):
+        return 2 * _REGISTER
+    return _SEGMENT
+
+
+def _gather(builder: ir.IRBuilder, address: Any, offsets: Sequence[int], size: int) -> Any:
+    """The bytes at `offsets`: by one load and a shuffle if they lie close, and else by halves."""
+    first = min(offsets)
+    window = 1 << (max(offsets) - first).bit_length()
+    if window > min(_reach(offsets), size):
+        middle = len(offsets) // 2
+        halves = offsets[:middle], offsets[middle:]
+        return joined(builder, [_gather(builder, address, half, size) for half in halves])
+    first = min(first, size - window)
+    start = builder.bitcast(
+        builder.gep(address, [I64(first)]), ir.VectorType(I8, window).as_pointer()
+    )
+    stretch = builder.load(start, align=1)
+    return shuffle(builder, stretch, stretch, [offset - first for offset in offsets])
+
+
+def _moved(builder: ir.IRBuilder, words: Any, shifts: Sequence[int], to: int) -> Any:
+    """Each 32-bit lane with its bit `shifts[lane]` moved to bit `to`."""
+    right, left = ([max(sign * (shift - to), 0) for shift in shifts] for sign in (1, -1))
+    if TARGET.has_masks and any(left) and any(right):  # a rotation does both at once
+        turns = ir.Constant(words.type, [(to - shift) % 32 for shift in shifts])
+        return call(builder, f"llvm.fshl.v{len(shifts)}i32", words.type, words, words, turns)
+    words = builder.lshr(words, ir.Constant(words.type, right))
+    return builder.shl(words, ir.Constant(words.type, left))
+
+
+def _bytes(builder: ir.IRBuilder, raw: Any, shifts: Sequence[int], width: int, to: int) -> Any:
+    """From each byte, `width` bits at its own shift, moved to bit `to`. No CPU shifts bytes."""
+    mask = constant(raw, (1 << width) - 1 << to)
+
+    def shifted(by: Sequence[int]) -> Any:
+        words = builder.bitcast(raw, ir.VectorType(I32, len(by)))
+        return builder.bitcast(_moved(builder, words, by, to), raw.type)
+
+    if all(shift == shifts[lane & ~3] for lane, shift in enumerate(shifts)):
+        return builder.and_(shifted(shifts[::4]), mask)
+    if width == 1:
+        bits = ir.Constant(raw.type, [1 << shift for shift in shifts])
+        is_set = builder.icmp_signed("==", builder.and_(raw, bits), bits)
+        return builder.select(is_set, mask, raw.type(None))
+    result = raw
+    for shift in sorted(set(shifts)):
+        lanes = [lane + len(shifts) * (own == shift) for lane, own in enumerate(shifts)]
+        result = shuffle(builder, result, shifted([shift] * (len(shifts) // 4)), lanes)
+    return builder.and_(result, mask)
+
+
+def _words(builder: ir.IRBuilder, raw: Any, shifts: Sequence[int], width: int, to: int) -> Any:
+    kind = ir.VectorType(I32, len(shifts))
+    if width == 8:
+        return builder.sext(raw, kind)
+    words = _moved(builder, builder.zext(raw, kind), shifts, to)
+    return builder.and_(words, constant(words, (1 << width) - 1 << to))
+
+
+def bit_fields(
+    fields: Sequence[tuple[int, Places]], size: int, format: Format, lanes: int
+) -> Callable[..., Any]:
+    """Reads INT8 or INT32 lanes, each put together from `fields` of (width, places), lowest first.
+
+    Fewer than eight bits are unsigned.
+    """
+    step, is_bytes = min(lanes, _REGISTER // format.size), format.size == 1
+
+    def register(builder: ir.IRBuilder, address: Any, first: int) -> Any:
+        result, to = None, 0
+        for width, places in fields:
+            offsets, shifts = zip(*places[first : first + step], strict=True)
+            raw = _gather(builder, address, offsets, size)
+            part = (_bytes if is_bytes else _words)(builder, raw, shifts, width, to)
+            result, to = part if result is None else builder.or_(result, part), to + width
+        return result
+
+    @operation
+    def read(_: Any, source: PointerTo) -> Definition:
+        return each(
+            VectorOf(format.computed, lanes),
+            (source,),
+            lambda b, at: joined(b, [register(b, at, first) for first in range(0, lanes, step)]),
+        )
+
+    return read
+
+
+def halves_at(offsets: Sequence[int], size: int) -> Callable[..., Any]:
+    """Reads the float16 numbers at `offsets`, as float32."""
+    pairs = [offset + i for offset in offsets for i in (0, 1)]
+
+    @operation
+    def read(_: Any, source: PointerTo) -> Definition:
+        def emit(builder: ir.IRBuilder, address: Any) -> Any:
+            raw = _gather(builder, address, pairs, size)
+            return widen(builder, builder.bitcast(raw, ir.VectorType(I16, len(offsets))), FLOAT16)
+
+        return each(VectorOf(types.float32, len(offsets)), (source,), emit)
+
+    return read
+
+
+def look_up(table: Sequence[int]) -> Callable[..., Any]:
+    """Replaces int8 lanes from 0 to 15 by their entries in `table`."""
+
+    def register(builder: ir.IRBuilder, codes: Any) -> Any:
+        entries = ir.Constant(codes.type, list(table) * (LANES // 4))
+        if TARGET.is_arm:
+            return call(builder, "llvm.aarch64.neon.tbl1.v16i8", codes.type, entries, codes)
+        if LANES > 4:
+            name = "avx512.pshuf.b.512" if LANES == 16 else "avx2.pshuf.b"
+            return call(builder, f"llvm.x86.{name}", codes.type, entries, codes)
+        result = codes
+        for code, entry in enumerate(table):
+            is_code = builder.icmp_signed("==", codes, constant(codes, code))
+            result = builder.select(is_code, constant(codes, entry), result)
+        return result
+
+    @operation
+    def replace(_: Any, codes: VectorOf) -> Definition:
+        def emit(builder: ir.IRBuilder, x: Any) -> Any:
+            parts = pieces(builder, x, codes.lanes // _REGISTER)
+            return joined(builder, [register(builder, part) for part in parts])
+
+        return each(codes, (codes,), emit)
+
+    return replace

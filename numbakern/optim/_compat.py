@@ -1,0 +1,98 @@
+"""Every name of torch and accelerate that the optimizers use and that they do not promise to keep.
+
+Without one, the feature that needs it raises AttributeError or ImportError before it changes
+anything, unless a note here says otherwise.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:  # unlike the public one, it imports the compiler only when called
+    from torch._compile import _disable_dynamo as outside_the_compiler
+except ImportError:
+    outside_the_compiler = torch.compiler.disable
+
+__all__ = ["outside_the_compiler"]
+
+HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
+
+
+def is_zero_tensor(grad: Tensor) -> bool:
+    """Autograd's zeros have no memory. If they go unnoticed, the storage check refuses them."""
+    return hasattr(grad, "_is_zerotensor") and grad._is_zerotensor()
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    """The shard itself, where `to_local` may give a view with a version of its own."""
+    return dtensor._local_tensor
+
+
+def shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)[1]
+
+
+def step_without_hooks(kind: Any) -> Callable[..., Any]:
+    return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
+
+
+def is_schedulers_wrapper(step: Any) -> bool:
+    """If it goes unnoticed, `fuse` refuses the optimizer as one whose step was replaced."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def _follow_class(optimizer: Any) -> None:
+    """Replace a scheduler's wrapper of `step`, which is tied to the old class's."""
+    reference = weakref.ref(optimizer)
+
+    @wraps(type(optimizer).step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        optimizer = reference()
+        assert optimizer is not None
+        optimizer._opt_called = True
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step
+
+
+def change_class(optimizer: Any, kind: type, wrapper: Any) -> None:
+    """Make `optimizer` a `kind`, for its hooks, its schedulers and accelerate's `wrapper` too."""
+    add_hooks = optimizer._patch_step_function
+    optimizer.__class__ = kind
+    add_hooks()
+    # torch's fused=True has promised GradScaler to unscale by itself, which we leave to it.
+    vars(optimizer).pop(HANDLES_SCALER, None)
+    if "step" in vars(optimizer):
+        _follow_class(optimizer)
+    if hasattr(wrapper, "_optimizer_patched_step_method"):  # under a scaler
+        from accelerate.optimizer import patch_optimizer_step
+
+        wrapper._optimizer_original_step_method = optimizer.step
+        wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)
+
+
+def has_scaled(scaler: Any) -> bool:
+    return scaler._scale is not None
+
+
+def backward_roots() -> Any:
+    """The tensors that the backward pass now running was started from."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.autograd.backward.__code__:
+        frame = frame.f_back
+    return frame.f_locals["tensors"] if frame else ()
+
+
+def after_backward(callback: Callable[[bool], None]) -> None:
+    """Call back at the end of this pass, saying whether it is the outermost one."""
+    current_node = torch._C._current_autograd_node
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: callback(current_node() is None))

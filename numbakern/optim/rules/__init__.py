@@ -1,0 +1,1 @@
+"""The optimizers: each file has an update rule, and the class that runs it."""

@@ -1,0 +1,1 @@
+"""Taking a step: check the tensors, sort them into batches, and run the kernels."""

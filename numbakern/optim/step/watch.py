@@ -1,0 +1,47 @@
+"""Noticing, at the least cost for each tensor, that something a plan relies on has changed.
+
+With a thousand small tensors this is most of a step, so each pass over them stays in C. Nothing
+here keeps a gradient or a moment alive.
+"""
+
+from collections.abc import Mapping, Sequence
+from operator import getitem
+from typing import Any
+
+from torch import Tensor
+
+from ...runtime.fingerprints import fingerprinter
+from .. import shards
+from .members import KernelWork
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+class Watch:
+    """The parameters, gradients and state of `works`, as they are now."""
+
+    def __init__(self, works: Sequence[KernelWork]) -> None:
+        self._params = [work.member.param for work in works]
+        self._placements = list(map(shards.placement, self._params))
+        self._is_sharded = any(self._placements)
+        self._owners = [number for number, work in enumerate(works) for _ in work.state]
+        self._keys = [key for work in works for key in work.state]
+        written = (*(w.param for w in works), *(t for w in works for t in w.state.values()))
+        self._fingerprint = fingerprinter()(tuple(work.grad for work in works), written)
+
+    def grad_addresses(self, grads: list[Tensor], states: Mapping[Tensor, Any]) -> list[int] | None:
+        """Where the gradients lie now, or None if anything else about the tensors has changed."""
+        owners: list[Any] = list(map(states.get, self._params)) if self._keys else []
+        try:
+            state = map(getitem, map(owners.__getitem__, self._owners), self._keys)
+            written = (*self._params, *state)
+        except (KeyError, TypeError):  # some of the state is gone
+            return None
+        if self._is_sharded:
+            if list(map(shards.placement, grads)) != self._placements:
+                return None
+            written, grads = tuple(map(shards.local, written)), list(map(shards.local, grads))
+        now = fingerprinter()(tuple(grads), written)
+        return addresses(grads) if now and now == self._fingerprint else None

@@ -1,0 +1,34 @@
+"""The names that torch's tensor subclasses are built on, and that it does not promise to keep.
+
+A missing one raises AttributeError or ImportError when it is first needed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_map_only"]
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def wrapper(
+    kind: Any,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """An instance of a subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of an operator would change."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return tree_leaves([given.get(argument.name) for argument in declared if argument.is_write])

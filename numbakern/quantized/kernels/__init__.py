@@ -1,0 +1,1 @@
+"""The kernels that read quantised weights where they lie."""

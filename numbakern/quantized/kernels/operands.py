@@ -1,0 +1,108 @@
+"""How a format's codes meet packed activations on this CPU. Both block matmuls use this.
+
+sum(weight * x) over a group = scale * x_scale * dot(codes, x_codes) - offset * x_sum
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from ...codegen import (
+    FLOAT32,
+    INT16,
+    INT32,
+    LANES,
+    TARGET,
+    Format,
+    Vector,
+    convert,
+    dot,
+    fill,
+    inline,
+    multiply_add,
+    signed_dot,
+)
+from ..formats import WeightFormat
+from .groups import FIRST_HALVES, GROUP, SECOND_HALVES
+from .packing import BYTES, CODE_OFFSET, FLOATS, Packing
+from .spans import Span, codes_reader, factor_reader
+
+
+class Half(NamedTuple):
+    """The first or the second 16 weights of each of a span's eight groups."""
+
+    codes: Vector  # [128], in the packing's format
+    scales: Vector  # [8]
+    offsets: Vector  # [8]
+
+
+class Operands(NamedTuple):
+    first: Callable[[Span], Half]
+    second: Callable[[Span], Half]
+    has_offsets: bool
+
+
+def _largest(format: WeightFormat) -> int | None:
+    """The largest code, if they are all small and unsigned."""
+    width = sum(bits.width for bits in format.codes)
+    if width == 8 or min(format.table, default=0) < 0:
+        return None
+    return max(format.table, default=(1 << width) - 1)
+
+
+@cache
+def operands(format: WeightFormat, packing: Packing) -> Operands:
+    largest, number = _largest(format), packing.format
+    if packing is not BYTES or not TARGET.is_x86:
+        plus = -format.zero
+    else:  # x86 multiplies unsigned bytes by signed ones
+        plus = 0 if largest or TARGET.byte_dot_saturates else CODE_OFFSET
+    zero, has_minimum = float(format.zero + plus), format.minimum is not None
+
+    def reader(channels: list[int]) -> Callable[[Span], Half]:
+        groups = (channels if format.group < GROUP else FIRST_HALVES)[::16]
+        codes = codes_reader(format, channels, plus)
+        scales = factor_reader(format, format.scale, groups, 1.0)
+        minima = factor_reader(format, format.minimum, groups, 0.0)
+
+        @inline
+        def half(span: Span) -> Half:
+            scale, offsets = scales(span), minima(span)
+            if zero:
+                offsets = multiply_add(scale, zero, offsets) if has_minimum else scale * zero
+            return Half(convert(codes(span), number), scale, offsets)
+
+        return half
+
+    halves = reader(FIRST_HALVES), reader(SECOND_HALVES)
+    return Operands(*halves, has_offsets=has_minimum or zero != 0)
+
+
+class Summing(NamedTuple):
+    """From zeros of `format`, sums = add(codes, x, sums) a few times; settle(sums) is float32."""
+
+    format: Format
+    add: Callable[[Vector, Vector, Vector], Vector]
+    settle: Callable[[Vector], Vector]
+
+
+@inline
+def _as_floats(sums: Vector) -> Vector:
+    return convert(sums, FLOAT32)
+
+
+def summing(format: WeightFormat, packing: Packing, times: int, lanes: int = LANES) -> Summing:
+    """For `times` additions to `lanes` lanes of 32 bits."""
+    if packing is not BYTES or not TARGET.byte_dot_saturates:
+        return Summing(FLOAT32 if packing is FLOATS else INT32, dot, _as_floats)
+    if (largest := _largest(format)) is None:
+        return Summing(INT32, signed_dot, _as_floats)
+    if 2 * times * largest * packing.largest_code >= 1 << 15:
+        return Summing(INT32, dot, _as_floats)
+    pairs = 2 * lanes
+
+    @inline
+    def widen(sums: Vector) -> Vector:
+        return _as_floats(dot(sums, fill(1, INT16, pairs), fill(0, INT32, lanes)))
+
+    return Summing(INT16, dot, widen)  # which saves one multiplication in two

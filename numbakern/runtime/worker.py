@@ -1,0 +1,109 @@
+"""What each thread does in a program: claim tasks, phase after phase, until there are none.
+
+No pool promises that its threads run at the same time. So a worker waits for *finished tasks*,
+never for threads to arrive: one alone would do them all, and one that has lost its core holds up
+only the task in its hands.
+"""
+
+import ctypes
+import os
+from typing import Annotated, Any, NamedTuple
+
+from numba import types
+
+from ..codegen import (
+    INT32,
+    INT64,
+    Native,
+    Pointer,
+    address_of,
+    c_function,
+    call_at,
+    fetch_add,
+    inline,
+    observe,
+    pause,
+    pointer,
+    stack,
+)
+
+MAX_JOB_WORDS = 64
+MAX_ARGUMENTS = 10
+SPIN_NANOSECONDS = 200_000  # longer than most tasks. After that, their thread may need this core.
+NAP_MICROSECONDS = 30 if os.name == "posix" else 0
+
+if os.name == "posix":
+    _read_clock = c_function(ctypes.CDLL(None), "timespec_get", 2, types.int32)
+    _nap = c_function(ctypes.CDLL(None), "usleep", 1, types.void)
+else:
+    _read_clock = c_function(ctypes.CDLL("ucrtbase"), "_timespec64_get", 2, types.int32)
+    _nap = c_function(ctypes.CDLL("kernel32"), "Sleep", 1, types.void)
+
+# A frame is all that one run of a program changes: these words, the arguments, and then how many
+# tasks of each phase have been claimed. A late worker touches nothing else.
+STARTED, FINISHED, FAILURE, BUSY, PHASES, PHASE_COUNT, ARGUMENTS = range(7)
+CLAIMS = ARGUMENTS + MAX_ARGUMENTS
+
+
+class Word(NamedTuple):
+    """A word of a job is an offset plus an argument. Argument 0 is zero."""
+
+    offset: int
+    argument: int
+
+
+class Phase(NamedTuple):
+    kernel: int
+    job: Annotated[Any, Word]
+    job_words: int
+    tasks: int
+    needs: int  # how many of the program's tasks must have finished before it starts
+
+
+@inline
+def _now() -> int:
+    time = stack(INT64, 2)
+    _read_clock(address_of(time), 1)
+    return time[0] * 1_000_000_000 + pointer(time + 1, INT32)[0]
+
+
+@inline
+def _wait_for(frame: Pointer, tasks: int) -> None:
+    since, spins = 0, 0
+    while observe(frame + FINISHED) < tasks:
+        pause()
+        spins += 1
+        if spins % 64 == 0:
+            since = since or _now()
+            if abs(_now() - since) > SPIN_NANOSECONDS:
+                _nap(NAP_MICROSECONDS)
+
+
+@Native
+def work(number: int, _: int, address: int) -> int:
+    """Worker 0 starts the program, and returns when it is over. The others may come at any time."""
+    frame, job, total = pointer(address, INT64), stack(INT64, MAX_JOB_WORDS), 0
+    if number == 0:
+        fetch_add(frame + STARTED, 1)
+    elif number < 0 and not observe(frame + STARTED):  # its caller was interrupted, or soon will be
+        return 0
+    for index in range(frame[PHASE_COUNT]):
+        phase, claims = pointer(frame[PHASES], Phase)[index], frame + (CLAIMS + index)
+        for i in range(phase.job_words):
+            job[i] = phase.job[i].offset + frame[ARGUMENTS + phase.job[i].argument]
+        _wait_for(frame, phase.needs)
+        began, done = _now() if number == 0 else 0, 0
+        task = fetch_add(claims, 1)
+        while task < phase.tasks:
+            failure = 0 if frame[FAILURE] else call_at(phase.kernel, (address_of(job), task))
+            if failure:
+                frame[FAILURE] = failure
+            task, done = fetch_add(claims, 1), done + 1
+        if done:
+            fetch_add(frame + FINISHED, done)
+        if number == 0:
+            frame[BUSY] += _now() - began
+        total += phase.tasks
+    if number == 0:
+        _wait_for(frame, total)
+    return 0

@@ -1,9 +1,18 @@
 """Fast CPU kernels for PyTorch, generated at run time by Numba."""
 
-from . import arrays, moe, optim
+from . import arrays, decoder, moe, optim
 from ._version import __version__ as __version__
 from .quantized.linear import Int8Linear
 from .quantized.tensor import QuantizedWeight
 from .runtime.threads import get_backend, set_backend
 
-__all__ = ["Int8Linear", "QuantizedWeight", "arrays", "get_backend", "moe", "optim", "set_backend"]
+__all__ = [
+    "Int8Linear",
+    "QuantizedWeight",
+    "arrays",
+    "decoder",
+    "get_backend",
+    "moe",
+    "optim",
+    "set_backend",
+]

@@ -25,9 +25,10 @@ from ..quantized.kernels.groups import group_kernel
 from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
 from ..quantized.kernels.rowwise import rowwise_kernel
 from ..quantized.kernels.transposed import transposed_kernel
-from ..quantized.phases import form_for
+from ..quantized.phases import Rounding
 from ..runtime import numba_pool
 from ..runtime.fingerprints import native_fingerprint
+from ..runtime.identities import native_identities
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
 from ..runtime.threads import get_backend
 from ..runtime.worker import work
@@ -79,7 +80,7 @@ def layer_kernels() -> list[Native]:
 def format_kernels(name: str) -> list[Native]:
     """Those that a model in one of the other formats runs on, with its default activations."""
     format = WEIGHT_FORMATS[name]
-    packing = form_for(format, 4, int8=True).packing
+    packing = Rounding(4, int8=True).form(format).packing
     matmuls = [family(format, packing) for family in (few_tokens_kernel, blocks_kernel)]
     return [group_kernel(packing), expand_kernel(format), *matmuls]
 
@@ -105,7 +106,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = [_JOBS[arguments.only]] if arguments.only else _JOBS.values()
-    kernels = [native_fingerprint, work, *(kernel for job in chosen for kernel in job())]
+    kernels = [
+        native_fingerprint,
+        native_identities,
+        work,
+        *(kernel for job in chosen for kernel in job()),
+    ]
     kernels += [kernel for name in arguments.format for kernel in format_kernels(name)]
     if get_backend() == "numba":
         numba_pool.prepare()

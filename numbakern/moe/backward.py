@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..codegen import Typed
-from ..quantized.phases import add_transposed, padded
+from ..quantized.phases import Rounding, add_transposed, padded
 from ..quantized.stored import describe
 from ..runtime.prepared import Prepared
 from ..runtime.program import Program
@@ -34,7 +34,9 @@ def _chunk(
 
     chunk = add_sorting(program, indices_at, 0, tokens, chosen, experts)
     room = program.room(4 * chunk.size * 2 * inner)
-    gate, up = add_gate_and_up(program, w, chunk, typed(x_at, x.dtype), False, room)
+    gate, up = add_gate_and_up(
+        program, w, chunk, typed(x_at, x.dtype), Rounding(x.itemsize, int8=False), room
+    )
     sums = program.room(4 * chunk.size * padded(max(inner, dim)))  # of the hidden values, then of x
     add_transposed(program, w.w2, chunk.slots, grad, sums)
     slopes = ActivateBackJob(

@@ -11,17 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..codegen import FLOAT32, Typed
 from ..quantized.kernels.products import MAX_TOKENS
-from ..quantized.phases import add_packing, add_product, form_for
+from ..quantized.phases import Rounding
 from ..runtime.prepared import Prepared
 from ..runtime.program import Program
 from ..runtime.scratch import chunks
 from ..runtime.tensors import FLOAT_DTYPES, contiguous, typed
-from .activations import ACTIVATIONS, check_activation
+from .activations import check_activation
 from .experts import Projections, bad_index, checked
-from .kernels.activate import TASK_ELEMENTS, ActivateJob, activate_kernel
-from .phases import Chunk, add_gate_and_up, add_sorting, add_sum, input_forms
+from .phases import Call, add_experts, add_sorting
 from .routing import Router, add_routing, check_router
 
 
@@ -33,27 +31,10 @@ class Options(NamedTuple):
     formats: str  # of W1, W2 and W3
 
 
-def _add_experts(
-    program: Program, w: Projections, chunk: Chunk, x: Typed, weights: Typed, y: Typed, how: Options
-) -> None:
-    _, inner, dim = w.shape
-    floats = program.room(4 * chunk.size * max(2 * inner, dim))  # gate and up; later W2's results
-    gate, up = add_gate_and_up(program, w, chunk, x, how.int8, floats)
-
-    limit = check_activation(how.activation, how.limit)
-    job = ActivateJob(gate=gate, up=up, size=chunk.size * inner, limit=limit)
-    program.add(activate_kernel(ACTIVATIONS[how.activation]), job, -(-job.size // TASK_ELEMENTS))
-
-    form = form_for(w.w2.format, x.format.size, how.int8)
-    hidden = add_packing(program, form, Typed(gate, FLOAT32), chunk.size, inner)
-    add_product(program, w.w2, chunk.own_slots, hidden, Typed(floats, FLOAT32), chunk.tokens)
-    add_sum(program, chunk, floats, dim, weights, y, dim)
-
-
-def _bytes_per_token(w: Projections, x: Typed, chosen: int, int8: bool) -> int:
+def _bytes_per_token(w: Projections, chosen: int, rounding: Rounding) -> int:
     experts, inner, dim = w.shape
-    hidden = form_for(w.w2.format, x.format.size, int8).row_bytes(inner)
-    packed = sum(form.row_bytes(dim) for form in set(input_forms(w, x, int8)))
+    hidden = rounding.form(w.w2.format).row_bytes(inner)
+    packed = sum(form.row_bytes(dim) for form in {rounding.form(first.format) for first in w.first})
     return packed + 4 * experts + chosen * (32 + hidden + 4 * max(2 * inner, dim))
 
 
@@ -78,8 +59,8 @@ def forward(inputs: Any, tensors: Any, routing: Any, *options: Any) -> Callable[
 
     y_at, x_at, indices_at, weights_at = program.arguments(4)
     all_x, all_y, count = typed(x_at, x.dtype), typed(y_at, how.out_dtype), x.numel() // dim
-    enough = MAX_TOKENS * experts // chosen + 1
-    for first, tokens in chunks(count, _bytes_per_token(w, all_x, chosen, how.int8), enough):
+    rounding, enough = Rounding(x.itemsize, how.int8), MAX_TOKENS * experts // chosen + 1
+    for first, tokens in chunks(count, _bytes_per_token(w, chosen, rounding), enough):
         with program.temporaries():
             part = all_x.after(first * dim)
             if router:
@@ -90,7 +71,8 @@ def forward(inputs: Any, tensors: Any, routing: Any, *options: Any) -> Callable[
                 shares = weights_at + weights.itemsize * first * chosen
             chunk = add_sorting(program, picks, first, tokens, chosen, experts)
             y = all_y.after(first * dim)
-            _add_experts(program, w, chunk, part, typed(shares, weights.dtype), y, how)
+            call = Call(part, typed(shares, weights.dtype), y, rounding, how.activation, how.limit)
+            add_experts(program, w, chunk, call)
     launch = program.finish(count * chosen * 3 * inner * dim)
     is_ready = indices.dtype is torch.int64 and all(contiguous(t) is t for t in inputs)
 

@@ -124,6 +124,7 @@ def logits(out: Array, x: Array, gate: Array, task: int) -> None:
         x=0,
         gate=0,
         scales=pointer(0, ABSENT),
+        bias=pointer(0, ABSENT),
         logits=elements(out),
         tokens=x.shape[0],
         experts=gate.shape[0],

@@ -1,14 +1,16 @@
-"""The phases that the experts' forward and backward programs share, for one chunk of tokens."""
+"""The phases that programs with experts in them share, for one chunk of tokens."""
 
 from typing import NamedTuple
 
 from ..codegen import FLOAT32, Late, Typed
 from ..codegen.records import record_type, size_of
 from ..quantized.kernels.products import Batch, Slots, most_batches
-from ..quantized.phases import Form, Packed, add_packing, add_product, form_for
+from ..quantized.phases import Form, Packed, Rounding, add_packing, add_product
 from ..runtime.program import Program
+from .activations import ACTIVATIONS, check_activation
 from .experts import Projections
 from .kernels import combine
+from .kernels.activate import TASK_ELEMENTS, ActivateJob, activate_kernel
 from .kernels.sorting import SortJob, sort_kernel
 
 _BATCH_BYTES = size_of(record_type(Batch))
@@ -53,15 +55,11 @@ def add_sorting(
     return Chunk(tokens, chosen, slots, slot_of)
 
 
-def input_forms(w: Projections, x: Typed, int8: bool) -> list[Form]:
-    return [form_for(weights.format, x.format.size, int8) for weights in w.first]
-
-
 def add_gate_and_up(
-    program: Program, w: Projections, chunk: Chunk, x: Typed, int8: bool, out: Late
+    program: Program, w: Projections, chunk: Chunk, x: Typed, rounding: Rounding, out: Late
 ) -> tuple[Late, Late | int]:
     """W1 @ x and W3 @ x for each slot, one after the other at `out`. The second may be null."""
-    (_, inner, dim), forms = w.shape, input_forms(w, x, int8)
+    (_, inner, dim), forms = w.shape, [rounding.form(weights.format) for weights in w.first]
     packed: dict[Form, Packed] = {
         form: add_packing(program, form, x, chunk.tokens, dim, waits=False)
         for form in dict.fromkeys(forms)
@@ -88,3 +86,32 @@ def add_sum(
         dim=dim,
     )
     program.add(combine.combine_kernel, job, chunk.tokens * -(-dim // combine.TASK_CHANNELS))
+
+
+def add_activation(
+    program: Program, gate: Late, up: Late | int, size: int, activation: str, limit: float | None
+) -> None:
+    job = ActivateJob(gate=gate, up=up, size=size, limit=check_activation(activation, limit))
+    program.add(activate_kernel(ACTIVATIONS[activation]), job, -(-size // TASK_ELEMENTS))
+
+
+class Call(NamedTuple):
+    """A chunk's x [T, D], routing weights [T, A] and result [T, D], and how to compute that."""
+
+    x: Typed
+    weights: Typed
+    y: Typed
+    rounding: Rounding
+    activation: str
+    limit: float | None
+
+
+def add_experts(program: Program, w: Projections, chunk: Chunk, call: Call) -> None:
+    _, inner, dim = w.shape
+    floats = program.room(4 * chunk.size * max(2 * inner, dim))  # gate and up; later W2's results
+    gate, up = add_gate_and_up(program, w, chunk, call.x, call.rounding, floats)
+    add_activation(program, gate, up, chunk.size * inner, call.activation, call.limit)
+    form = call.rounding.form(w.w2.format)
+    hidden = add_packing(program, form, Typed(gate, FLOAT32), chunk.size, inner)
+    add_product(program, w.w2, chunk.own_slots, hidden, Typed(floats, FLOAT32), chunk.tokens)
+    add_sum(program, chunk, floats, dim, call.weights, call.y, dim)

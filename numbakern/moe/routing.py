@@ -17,7 +17,7 @@ from ..runtime._compat import PARAMETERS, is_hooked
 from ..runtime.prepared import Prepared
 from ..runtime.program import Program
 from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, typed
+from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, floats_of, typed
 from ..runtime.threads import threads
 from .experts import MAX_EXPERTS
 from .kernels.router import EXPERTS, TOKENS, ChooseJob, LogitsJob, choose_kernel, logits_kernel
@@ -96,12 +96,20 @@ def check_router(x: Tensor, router: Router) -> Routes:
     return routes
 
 
-def _add_logits(program: Program, router: Router, x: Typed, tokens: int, logits: Late) -> None:
+def add_logits(
+    program: Program,
+    router: Router,
+    x: Typed,
+    tokens: int,
+    logits: Late,
+    bias: Tensor | None = None,
+) -> None:
     (experts, dim), scales, tiles = router.gate.shape, router.scales, -(-tokens // TOKENS)
     job = LogitsJob(
         x=x.address,
         gate=router.gate.data_ptr(),
-        scales=Typed() if scales is None else typed(scales.data_ptr(), scales.dtype),
+        scales=floats_of(scales),
+        bias=floats_of(bias),
         logits=logits,
         tokens=tokens,
         experts=experts,
@@ -113,11 +121,17 @@ def _add_logits(program: Program, router: Router, x: Typed, tokens: int, logits:
 
 
 def add_routing(
-    program: Program, router: Router, x: Typed, tokens: int, indices: Late, weights: Late
+    program: Program,
+    router: Router,
+    x: Typed,
+    tokens: int,
+    indices: Late,
+    weights: Late,
+    bias: Tensor | None = None,
 ) -> None:
     experts = len(router.gate)
     logits = program.room(4 * tokens * experts)
-    _add_logits(program, router, x, tokens, logits)
+    add_logits(program, router, x, tokens, logits, bias)
     job = ChooseJob(
         logits=logits,
         indices=indices,
@@ -157,7 +171,7 @@ def _logits(x: Tensor, router: Router) -> Tensor:
     """Of a contiguous [T, D], for a router that has been checked."""
     program, logits = Program(), x.new_empty(len(x), len(router.gate), dtype=torch.float32)
     x_at, logits_at = program.arguments(2)
-    _add_logits(program, router, typed(x_at, x.dtype), len(x), logits_at)
+    add_logits(program, router, typed(x_at, x.dtype), len(x), logits_at)
     program.finish(logits.numel() * x.shape[1])(x.data_ptr(), logits.data_ptr())
     return logits
 

@@ -11,7 +11,7 @@ from ..runtime.prepared import Prepared
 from ..runtime.program import Program
 from ..runtime.scratch import chunks
 from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
-from .phases import add_packing, add_product, add_transposed, form_for, one_matrix, padded
+from .phases import Rounding, add_packing, add_product, add_transposed, one_matrix, padded
 from .stored import MAX_CHANNELS, Stored, check_stored, format_named
 
 
@@ -38,7 +38,7 @@ def _checked(x: Tensor, tensors: Any, format: str, axis: int) -> Stored:
 @Prepared
 def _forward(inputs: Any, tensors: Any, int8: bool, format: str) -> Callable[[Tensor], Tensor]:
     (x,), weights, program = inputs, _checked(inputs[0], tensors, format, 1), Program()
-    (rows, channels), form = weights.shape, form_for(weights.format, x.itemsize, int8)
+    (rows, channels), form = weights.shape, Rounding(x.itemsize, int8).form(weights.format)
     source, target = (typed(address, x.dtype) for address in program.arguments(2))
     tokens = x.numel() // channels
     for first, size in chunks(tokens, form.row_bytes(channels)):

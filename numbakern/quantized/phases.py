@@ -41,11 +41,16 @@ class Form(NamedTuple):
         return self.packing.row_bytes(channels)
 
 
-def form_for(format: WeightFormat, input_bytes: int, int8: bool) -> Form:
-    """Without `int8`, activations keep at least 16 bits. Float weights never round them."""
-    if format is INT8:
-        return Form(choose_packing(input_bytes, int8), in_groups=False)
-    return Form((BYTES if int8 else WORDS) if format.codes else FLOATS, in_groups=True)
+class Rounding(NamedTuple):
+    """What may be done to activations. Without `int8` they keep at least 16 bits."""
+
+    float_bytes: int  # of the dtype that they come in
+    int8: bool
+
+    def form(self, format: WeightFormat) -> Form:
+        if format is INT8:
+            return Form(choose_packing(self.float_bytes, self.int8), in_groups=False)
+        return Form((BYTES if self.int8 else WORDS) if format.codes else FLOATS, in_groups=True)
 
 
 class Packed(NamedTuple):

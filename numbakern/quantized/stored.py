@@ -39,7 +39,7 @@ class Stored(NamedTuple):
         return (*apart, *sizes, self.format.channels(stored))
 
 
-def _check_rows(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], shape: Any) -> None:
+def check_rows(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], shape: Any) -> None:
     check(name, tensor, dtypes)
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have {list(shape)}")
@@ -52,7 +52,7 @@ def _check_rows(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], shape: 
 
 def _check_parts(name: str, parts: Sequence[Any], dtypes: Any, shape: tuple[int, ...]) -> None:
     for part in parts:
-        _check_rows(name, part, dtypes, shape[1:] if len(parts) > 1 else shape)
+        check_rows(name, part, dtypes, shape[1:] if len(parts) > 1 else shape)
         if (part.dtype, part.stride()) != (parts[0].dtype, parts[0].stride()):
             raise ValueError(f"the experts of {name} differ in dtype or strides; store them alike")
 
@@ -76,7 +76,7 @@ def check_stored(names: tuple[str, str, str], weights: Stored, shape: Sequence[i
             f"{names[0]} is {format}, which holds its own scales; pass None as {names[1]}"
         )
     if bias is not None:
-        _check_rows(names[2], bias, FLOAT_DTYPES, (*experts, rows))
+        check_rows(names[2], bias, FLOAT_DTYPES, (*experts, rows))
 
 
 def _addresses(parts: Sequence[Any], shape: tuple[int, ...]) -> Typed:

@@ -77,6 +77,10 @@ def is_hooked(module: nn.Module) -> bool:
         return True
 
 
+def has_global_hooks(_bare: nn.Module = nn.Identity()) -> bool:  # noqa: B008
+    return is_hooked(_bare)
+
+
 # A module's own tables, to be read as `module.__dict__[BUFFERS]`. Its attribute look-up would add a
 # tenth to a small layer's time.
 MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"

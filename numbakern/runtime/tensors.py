@@ -87,3 +87,8 @@ def contiguous(tensor: Tensor) -> Tensor:
 def typed(address: Late | int, dtype: torch.dtype) -> Typed:
     """What fills a record's `Floats` field."""
     return Typed(address, FORMATS[dtype])
+
+
+def floats_of(tensor: Tensor | None) -> Typed:
+    """The same, for a checked weight that stays where it is, or for none."""
+    return Typed() if tensor is None else typed(tensor.data_ptr(), tensor.dtype)

@@ -10,7 +10,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
-from . import checkpoint, completeness, floats, surgery
+from . import checkpoint, completeness, floats, native, surgery
 from .config import METHOD, Int8Config, already_quantised, method_of
 from .experts import Quantised
 from .selection import Layout, Selection, select, tied_head
@@ -138,6 +138,7 @@ class Int8Quantizer(HfQuantizer):
                 raise ValueError(f"{name} fits the config, but its experts' other weight does not")
         surgery.swap(model, selection, source, self.quantization_config.activation_dtype)
         self.selection, self.awaited, self.shapes = {}, {}, {}
+        native.install(model)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         named = (

@@ -39,6 +39,7 @@ class LogitsJob(NamedTuple):
     x: int  # the address of [tokens, dim]
     gate: int  # the address of [experts, dim]
     scales: Floats  # [experts], or null for a float gate
+    bias: Floats  # [experts], or null
     logits: Singles  # [tokens, experts]
     tokens: int
     experts: int
@@ -63,9 +64,10 @@ def logits_task(job: LogitsJob, x: Pointer, gate: Pointer, task: int) -> None:
         store(sums, totals(lanes))
         for expert in range(experts):
             scale = job.scales[first + expert] if exists(job.scales) else 1.0
+            bias = job.bias[first + expert]
             for token in range(tokens):
                 place = (tile * TOKENS + token) * job.experts + first + expert
-                job.logits[place] = sums[token * EXPERTS + expert] * scale
+                job.logits[place] = sums[token * EXPERTS + expert] * scale + bias
 
 
 @specialised

@@ -1,0 +1,20 @@
+"""A whole transformer in one native call, on weights in any format. It knows no transformers."""
+
+from .cache import Cache
+from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
+from .model import Decoder
+from .switch import is_enabled, set_enabled
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Cache",
+    "Decoder",
+    "Description",
+    "FeedForward",
+    "Linear",
+    "Mixture",
+    "Norm",
+    "is_enabled",
+    "set_enabled",
+]

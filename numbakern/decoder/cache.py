@@ -1,0 +1,86 @@
+"""Keys and values that grow in place."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..runtime.tensors import FLOAT_DTYPES, check_storage
+from .kernels.heads import Shelf
+
+SPARE_TOKENS = 256  # and a quarter more each time that it grows, so that copying costs little
+
+
+class LayerCache:
+    """`memory` is [2, batch, key heads, room, width], and starts at token number `first`."""
+
+    def __init__(self, memory: Tensor, window: int | None) -> None:
+        self.window = window
+        self._adopt(memory, 0)
+
+    def _adopt(self, memory: Tensor, first: int) -> None:
+        skipped = first * memory.stride(3) * memory.itemsize
+        keys, values = (half.data_ptr() - skipped for half in memory)
+        self.memory, self.first, self._end = memory, first, first + memory.shape[3]
+        self._address = memory.data_ptr()
+        self.shelf = Shelf(keys=keys, values=values, head_stride=memory.stride(2))
+
+    def __getstate__(self) -> tuple[Tensor, int, int | None]:
+        return self.memory, self.first, self.window
+
+    def __setstate__(self, state: tuple[Tensor, int, int | None]) -> None:
+        self.window = state[2]
+        self._adopt(*state[:2])
+
+    def reserve(self, length: int, more: int) -> bool:
+        """Make room after token `length`, and say if it moved. It then drops what no query sees."""
+        if self.memory.data_ptr() != self._address:  # it was shared with another process, say
+            check_storage("the cache", self.memory)
+            self._adopt(self.memory, self.first)
+        if is_full := length + more > self._end:
+            first = max(length + 1 - self.window if self.window else 0, self.first)
+            self.hold(self.span(first, length), length, more)
+        return is_full
+
+    def hold(self, keys_and_values: Sequence[Tensor] | Tensor, length: int, more: int) -> None:
+        """Start again from a copy of these, which end at token `length`."""
+        (_, batch, heads, _, width), held = self.memory.shape, keys_and_values[0].shape[2]
+        room = (held + more) * 5 // 4 + SPARE_TOKENS
+        with torch.inference_mode(False):  # so that it can be used in either mode
+            memory = self.memory.new_empty(2, batch, heads, room, width)
+        for target, source in zip(memory[:, :, :, :held], keys_and_values, strict=True):
+            target.copy_(source.detach())
+        self._adopt(memory, length - held)
+
+    def span(self, start: int, stop: int) -> Tensor:
+        return self.memory.narrow(3, start - self.first, stop - start)
+
+
+class Cache:
+    """What a `Decoder` has seen of a batch of sequences. `Decoder.new_cache` makes one.
+
+    `length` is the number of tokens in each. `copy.deepcopy` gives a cache that goes its own way.
+    """
+
+    def __init__(
+        self, batch: int, heads: Sequence[tuple[int, int | None]], width: int, dtype: torch.dtype
+    ) -> None:
+        """`heads` has each layer's number of key heads, and its window."""
+        if dtype not in FLOAT_DTYPES or not (isinstance(batch, int) and batch > 0):
+            raise ValueError(f"a cache needs a positive batch, and a dtype among {FLOAT_DTYPES}")
+        self.batch, self.dtype, self.length = batch, dtype, 0
+        self.form = tuple(heads), width
+        self.layers = [
+            LayerCache(torch.empty(2, batch, count, 0, width, dtype=dtype, device="cpu"), window)
+            for count, window in heads
+        ]
+
+    def crop(self, length: int) -> None:
+        """Forget all but the first `length` tokens. Raises if a sliding window has moved past."""
+        if not (isinstance(length, int) and 0 <= length <= self.length):
+            raise ValueError(f"length is {length!r}, but the cache holds {self.length} tokens")
+        if any(
+            layer.first > max(length - layer.window + 1, 0) for layer in self.layers if layer.window
+        ):
+            raise ValueError(f"a sliding window has moved past token {length}; use a new cache")
+        self.length = length

@@ -1,0 +1,1 @@
+"""The kernels of a decoder, beside its matmuls and experts. All of them compute in float32."""

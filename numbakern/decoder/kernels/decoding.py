@@ -1,0 +1,187 @@
+"""Attention for a few tokens: softmax(q @ K.T) @ V, a block of keys at a time.
+
+Memory is the limit. A task takes one token's whole group of heads over one split of its keys, so
+each key is fetched once. It keeps a running maximum, total and weighted sum; `merge_kernel` then
+joins the splits. Heads go in pairs, and a vector of scores is [first head x KEYS, second x KEYS].
+"""
+
+from math import exp as scalar_exp
+from math import inf
+
+from ...codegen import (
+    FLOAT32,
+    INT32,
+    LANES,
+    Format,
+    Pointer,
+    Task,
+    Vector,
+    across,
+    convert,
+    down,
+    exists,
+    exp,
+    fill,
+    inline,
+    lane_numbers,
+    load,
+    maximum,
+    multiply_add,
+    pointer,
+    prefetch,
+    rearranged,
+    repeat,
+    specialised,
+    stack,
+    store,
+    swap,
+    total,
+    totals,
+    where,
+)
+from .heads import NO_SCORE, AttendJob, head_start
+
+KEYS = max(LANES // 2, 4)  # in a tile of scores
+HALF_KEYS, PAIR = KEYS // 2, 2 * KEYS
+BLOCK = 64  # keys; they and their values stay in the first-level cache for the next pair of heads
+SCORES = 2 * BLOCK
+WIDTH = 4 * LANES  # of a value, at a time: with two heads, eight sums are under way
+STATE = 2  # floats after a partial's sums: its maximum and its total
+_for_both = rearranged(lane % KEYS for lane in range(PAIR))
+_first, _second = rearranged(range(KEYS)), rearranged(range(KEYS, PAIR))
+_for_each = rearranged(lane // KEYS for lane in range(PAIR))
+
+
+@inline
+def _largest(scores: Vector) -> Vector:
+    """Each head's, in all of its lanes."""
+    scores = maximum(scores, swap(scores, 1))
+    scores = maximum(scores, swap(scores, 2))
+    return maximum(scores, swap(scores, HALF_KEYS))
+
+
+@specialised
+def decode_kernel(format: Format, width: int) -> Task:
+    """`format` is the cache's, and `width` a head's."""
+    stride, is_whole, ahead = width + STATE, width % LANES == 0, BLOCK * width
+
+    @inline
+    def score(queries: Pointer, keys: Pointer, count: int, mask: Pointer, out: Pointer) -> Vector:
+        """Of `count` keys. Returns the largest in each lane."""
+        largest = fill(NO_SCORE, FLOAT32, PAIR)
+        for j in range(0, count, KEYS):
+            rows = down(keys + j * width, width, count - 1 - j, KEYS)
+            sums = repeat(fill(0.0, FLOAT32), KEYS, 2)
+            for d in range(0, width, LANES):
+                left = LANES if is_whole else width - d
+                sums = multiply_add(load(rows + d, left), load(queries + d, left), sums)
+            scores = where(_for_both(lane_numbers(KEYS)) < count - j, totals(sums), -inf)
+            if exists(mask):
+                scores = where(
+                    _for_both(convert(load(mask + j, count - j, KEYS), INT32)) != 0, scores, -inf
+                )
+            store(out + 2 * j, scores)
+            largest = maximum(largest, scores)
+        return largest
+
+    @inline
+    def weigh(
+        first: Pointer,
+        second: Pointer,
+        kept: Pointer,
+        shares: Pointer,
+        values: Pointer,
+        count: int,
+        next_keys: Pointer,
+    ) -> None:
+        for d in range(0, width, WIDTH):
+            left = WIDTH if width % WIDTH == 0 else width - d
+            a, b = (
+                load(first + d, left, WIDTH) * kept[0],
+                load(second + d, left, WIDTH) * kept[KEYS],
+            )
+            for j in range(count):
+                prefetch(values + (j * width + d + ahead), WIDTH)
+                prefetch(next_keys + (j * width + d), WIDTH)
+                value, at = load(values + (j * width + d), left, WIDTH), 2 * j - (j & KEYS - 1)
+                a, b = multiply_add(value, shares[at], a), multiply_add(value, shares[at + KEYS], b)
+            store(second + d, b, left)
+            store(first + d, a, left)
+
+    def decode(job: AttendJob, task: int) -> None:
+        heads, scores, spare = job.heads, stack(FLOAT32, SCORES), stack(FLOAT32, PAIR)
+        row, key_head = divmod(task // job.splits, heads.key_heads)
+        sequence, token = divmod(row, heads.tokens)
+        end = heads.past + token + 1
+        begin = max(end - job.window, 0)
+        size = -((begin - end) // (job.splits * BLOCK)) * BLOCK
+        begin += task % job.splits * size
+
+        queries = heads.queries + task // job.splits * heads.group * width
+        partials = job.partials + task * heads.group * stride
+        for head in range(heads.group):
+            store(partials + head * stride, fill(0.0, FLOAT32, stride))
+            partials[head * stride + width] = NO_SCORE
+        for start in range(begin, min(begin + size, end), BLOCK):
+            count, place = (
+                min(end - start, BLOCK),
+                head_start(heads, sequence, key_head) + start * width,
+            )
+            keys = pointer(heads.shelf[0].keys, format) + place
+            values = pointer(heads.shelf[0].values, format) + place
+            mask = job.mask + (sequence * job.mask_stride + start if exists(job.mask) else 0)
+            for head in range(0, heads.group, 2):
+                other = min(heads.group - 1 - head, 1)  # 0 if this head is the last, and so both
+                first, second = partials + head * stride, partials + (head + other) * stride
+                largest = score(
+                    across(queries + head * width, width, other, 2), keys, count, mask, scores
+                )
+
+                spare[0], spare[1] = first[width], second[width]
+                before = _for_each(load(spare, None, 2))
+                largest, lanes = maximum(_largest(largest), before), fill(0.0, FLOAT32, PAIR)
+                for j in range(0, 2 * count, PAIR):
+                    shares = exp(load(scores + j, None, PAIR) - largest)
+                    store(scores + j, shares)
+                    lanes += shares
+                store(spare, largest)
+                first[width], second[width] = spare[0], spare[KEYS]
+                store(spare, exp(before - largest))
+                kept = first[width + 1] * spare[0], second[width + 1] * spare[KEYS]
+                weigh(first, second, spare, scores, values, count, keys + ahead)
+                first[width + 1] = kept[0] + total(_first(lanes))
+                second[width + 1] = kept[1] + total(_second(lanes))
+
+    return decode
+
+
+@specialised
+def merge_kernel(width: int) -> Task:
+    """A task is one token's group of heads."""
+    stride = width + STATE
+
+    def merge(job: AttendJob, task: int) -> None:
+        group = job.heads.group
+        for head in range(group):
+            partials, step = (
+                job.partials + (task * job.splits * group + head) * stride,
+                group * stride,
+            )
+            sink = job.sinks[task % job.heads.key_heads * group + head]
+            largest = sink if exists(job.sinks) else NO_SCORE
+            for split in range(job.splits):
+                largest = max(largest, partials[split * step + width])
+            mass, sums = (
+                scalar_exp(sink - largest) if exists(job.sinks) else 0.0,
+                fill(0.0, FLOAT32, width),
+            )
+            for split in range(job.splits):
+                partial = partials + split * step
+                share = scalar_exp(partial[width] - largest)
+                mass += share * partial[width + 1]
+                sums += load(partial, None, width) * share
+            store(
+                job.out + (task * group + head) * width, sums / (mass or 1.0)
+            )  # or it sees nothing
+
+    return merge

@@ -1,0 +1,174 @@
+"""Attention for many tokens: softmax(Q @ K.T) @ V, a block of keys at a time, with no T x T matrix.
+
+Arithmetic is the limit. A task takes QUERIES of one key head's, and gives each a lane. The softmax
+then never crosses lanes, and both products are the same micro-kernel:
+
+    scores[key, :] = sum(K[key, d] * queries[d, :] for d)
+    sums[d, :]    += sum(V[key, d] * shares[key, :] for key)
+"""
+
+from collections.abc import Callable
+from math import inf
+
+from ...codegen import (
+    FLOAT32,
+    INT32,
+    INT64,
+    LANES,
+    TARGET,
+    Format,
+    Pointer,
+    Task,
+    across,
+    broadcast,
+    down,
+    exists,
+    exp,
+    fill,
+    grid,
+    inline,
+    load,
+    maximum,
+    multiply_add,
+    outline,
+    pointer,
+    prefetch,
+    repeat,
+    specialised,
+    stack,
+    store,
+    where,
+)
+from .heads import NO_SCORE, AttendJob, head_start
+
+QUERIES = 64
+BLOCK = 32  # keys
+SCORES = BLOCK * QUERIES
+VECTORS = 4 if TARGET.registers == 32 else 2  # a tile is VECTORS x ROWS sums
+ROWS = 4
+
+
+def _product(row_stride: int, step_stride: int, adds: bool) -> Callable[..., None]:
+    @outline
+    def multiply(
+        out: Pointer, a: Pointer, b: Pointer, rows: int, steps: int, kept: Pointer
+    ) -> None:
+        """out[row, :] = kept * out[row, :] + sum(a[row, step] * b[step, :] for step)"""
+        for lane in range(0, QUERIES, VECTORS * LANES):
+            columns = down(b + lane, LANES, VECTORS, VECTORS)
+            for row in range(0, rows, ROWS):
+                numbers = across(a + row * row_stride, row_stride, rows - 1 - row, ROWS)
+                tile = grid(
+                    across(out + (row * QUERIES + lane), QUERIES, rows - 1 - row, ROWS),
+                    LANES,
+                    VECTORS,
+                )
+                sums = repeat(fill(0.0, FLOAT32), VECTORS, ROWS)
+                if adds:
+                    sums = load(tile) * load(down(kept + lane, LANES, VECTORS, VECTORS))
+                for step in range(steps):
+                    scalars = broadcast(numbers + step * step_stride)
+                    sums = multiply_add(load(columns + step * QUERIES), scalars, sums)
+                store(tile, sums)
+
+    return multiply
+
+
+@inline
+def _hide(
+    job: AttendJob, scores: Pointer, places: Pointer, mask: Pointer, start: int, count: int
+) -> None:
+    """`places` are the queries' own numbers in the cache."""
+    for j in range(count):
+        is_masked = exists(mask) and mask[start + j] == 0
+        for lane in range(0, QUERIES, LANES):
+            distance, at = load(places + lane) - (start + j), scores + (j * QUERIES + lane)
+            is_seen = (distance >= 0) & (distance < (0 if is_masked else job.window))
+            store(at, where(is_seen, load(at), -inf))
+
+
+@inline
+def _softmax(scores: Pointer, count: int, largest: Pointer, mass: Pointer, kept: Pointer) -> None:
+    """Turn scores into shares, and say how much of the earlier sums is `kept` beside them."""
+    for lane in range(0, QUERIES, LANES):
+        top = before = load(largest + lane)
+        for j in range(count):
+            top = maximum(top, load(scores + (j * QUERIES + lane)))
+        fraction = exp(before - top)
+        sums = load(mass + lane) * fraction
+        for j in range(count):
+            shares = exp(load(scores + (j * QUERIES + lane)) - top)
+            store(scores + (j * QUERIES + lane), shares)
+            sums += shares
+        store(largest + lane, top)
+        store(mass + lane, sums)
+        store(kept + lane, fraction)
+
+
+@specialised
+def prompt_kernel(format: Format, width: int) -> Task:
+    """`format` is the cache's, and `width` a head's."""
+    score, weigh = _product(width, 1, adds=False), _product(1, width, adds=True)
+    square, panel_size = width * QUERIES, BLOCK * width
+
+    @inline
+    def widen(source: Pointer, count: int, panel: Pointer) -> None:
+        for j in range(count):
+            prefetch(source + (j + BLOCK) * width, width)
+            store(panel + j * width, load(source + j * width, None, width))
+
+    def attend(job: AttendJob, task: int) -> None:
+        heads, queries, sums = job.heads, stack(FLOAT32, square), stack(FLOAT32, square)
+        panel, scores, places = (
+            stack(FLOAT32, panel_size),
+            stack(FLOAT32, SCORES),
+            stack(INT32, QUERIES),
+        )
+        largest, mass, kept = (
+            stack(FLOAT32, QUERIES),
+            stack(FLOAT32, QUERIES),
+            stack(FLOAT32, QUERIES),
+        )
+        starts, all_queries = stack(INT64, QUERIES), heads.tokens * heads.group
+        parts = (all_queries + QUERIES - 1) // QUERIES
+        sequence, key_head = divmod(task // parts, heads.key_heads)
+        first = (parts - 1 - task % parts) * QUERIES  # the last see most, so they go first
+
+        for lane in range(QUERIES):  # spare lanes repeat the last query
+            token, member = divmod(min(first + lane, all_queries - 1), heads.group)
+            head = key_head * heads.group + member
+            starts[lane] = (
+                (sequence * heads.tokens + token) * heads.key_heads * heads.group + head
+            ) * width
+            places[lane], has_sink = heads.past + token, exists(job.sinks)
+            largest[lane], mass[lane] = (
+                job.sinks[head] if has_sink else NO_SCORE,
+                1.0 if has_sink else 0.0,
+            )
+            for d in range(width):
+                queries[d * QUERIES + lane], sums[d * QUERIES + lane] = (
+                    heads.queries[starts[lane] + d],
+                    0.0,
+                )
+
+        earliest, latest = places[0], places[QUERIES - 1]
+        mask = job.mask + (sequence * job.mask_stride if exists(job.mask) else 0)
+        for start in range(max(earliest + 1 - job.window, 0), latest + 1, BLOCK):
+            count, place = (
+                min(latest + 1 - start, BLOCK),
+                head_start(heads, sequence, key_head) + start * width,
+            )
+            widen(pointer(heads.shelf[0].keys, format) + place, count, panel)
+            score(scores, panel, queries, count, width, kept)
+            if exists(mask) or start + count - 1 > earliest or latest - start >= job.window:
+                _hide(job, scores, places, mask, start, count)
+            _softmax(scores, count, largest, mass, kept)
+            widen(pointer(heads.shelf[0].values, format) + place, count, panel)
+            weigh(sums, panel, scores, width, count, kept)
+
+        for lane in range(min(all_queries - first, QUERIES)):
+            share = 1 / (mass[lane] or 1.0)  # or it sees nothing
+            for d in range(width):
+                job.out[starts[lane] + d] = sums[d * QUERIES + lane] * share
+
+    return attend

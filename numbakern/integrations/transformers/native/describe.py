@@ -1,0 +1,176 @@
+"""A transformers model as a decoder's `Description`, sharing every weight."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
+from ....moe.layer import Int8Experts
+from ....quantized.tensor import QuantizedWeight
+from ....runtime._compat import is_hooked
+from ..linear import Int8Linear
+from . import _compat
+from .families import FAMILIES, ROTARY_TYPES, SETTINGS, SWITCHES, Unsupported, window_of
+
+_ACTIVATIONS = {"SiLUActivation": "silu", "SiLU": "silu"}
+_OURS = (nn.Linear, nn.Embedding, nn.ModuleList, Int8Linear, Int8Experts)
+# A class of a family is its prefix and one of these. It may have these children, and no others.
+_CHILDREN = {
+    "ForCausalLM": "model lm_head",
+    "Model": "embed_tokens layers norm rotary_emb",
+    "DecoderLayer": "input_layernorm self_attn post_attention_layernorm mlp block_sparse_moe",
+    "Attention": "q_proj k_proj v_proj o_proj q_norm k_norm",
+    "MLP": "gate_proj up_proj down_proj act_fn router experts",
+    "SparseMoeBlock": "gate experts shared_expert shared_expert_gate",
+    "MoE": "router experts",
+    "Experts": "int8 act_fn",
+    "TopKRouter": "",
+    "RMSNorm": "",
+    "RotaryEmbedding": "",
+}
+
+
+def _check_settings(config: Any) -> None:
+    if config.model_type not in FAMILIES:
+        raise Unsupported(f"the decoder does not know the family {config.model_type}")
+    for name in vars(config).keys() - SETTINGS - set(SWITCHES):
+        if not name.startswith("_"):
+            raise Unsupported(f"the decoder does not know the setting {name}")
+    for name in SWITCHES:
+        if (value := getattr(config, name, None)) is not None and value is not False:
+            raise Unsupported(f"{name} is set")
+    if (implementation := _compat.attention_implementation(config)) not in ("eager", "sdpa"):
+        raise Unsupported(f"attention is implemented by {implementation}")
+
+
+def _check_modules(model: Any) -> None:
+    prefix, home = FAMILIES[model.config.model_type].prefix, _compat.modeling_module(model.config)
+    known = {
+        getattr(home, prefix + end, None): set(names.split()) for end, names in _CHILDREN.items()
+    }
+    for name, module in model.named_modules():
+        kind, where = type(module), name or "the model"
+        if kind in known:
+            if not _compat.has_own_forward(kind):
+                raise Unsupported(f"{kind.__name__}.forward has been replaced")
+            if extra := {child for child, _ in module.named_children()} - known[kind]:
+                raise Unsupported(f"{where} has the unknown child {min(extra)}")
+        elif kind not in _OURS and kind.__name__ not in _ACTIVATIONS:
+            raise Unsupported(f"{where} is a {kind.__name__}, which the decoder does not know")
+        if module.training:
+            raise Unsupported(f"{where} is in training mode; call model.eval()")
+        if name and is_hooked(module):
+            raise Unsupported(f"{where} has a hook, or a forward of its own")
+
+
+def _int8(codes: Tensor, scales: Tensor | None, activation_dtype: Any) -> Tensor:
+    if isinstance(codes, QuantizedWeight):
+        return codes.replace(activation_dtype=activation_dtype)
+    return QuantizedWeight("int8", codes, scales, activation_dtype=activation_dtype)
+
+
+def _linear(module: Any) -> Linear:
+    if type(module) is Int8Linear:
+        return Linear(_int8(module.codes, module.scales, module.activation_dtype), module.bias)
+    return Linear(module.weight, getattr(module, "bias", None))
+
+
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight, module.variance_epsilon)
+
+
+def _attention(module: Any, window: int | None) -> Attention:
+    norms = [
+        _norm(getattr(module, name)) if hasattr(module, name) else None
+        for name in ("q_norm", "k_norm")
+    ]
+    return Attention(
+        query=_linear(module.q_proj),
+        key=_linear(module.k_proj),
+        value=_linear(module.v_proj),
+        out=_linear(module.o_proj),
+        scale=module.scaling,
+        window=window,
+        sinks=getattr(module, "sinks", None),
+        query_norm=norms[0],
+        key_norm=norms[1],
+    )
+
+
+def _dense(module: Any) -> FeedForward:
+    gate, up, down = map(_linear, (module.gate_proj, module.up_proj, module.down_proj))
+    return FeedForward(gate, up, down, _ACTIVATIONS[type(module.act_fn).__name__])
+
+
+def _mixture(module: Any) -> Mixture:
+    router, held = (
+        getattr(module, "router", None) or module.gate,
+        getattr(module.experts, "int8", None),
+    )
+    if held is None or held.shard:
+        raise Unsupported("the experts are sharded" if held else "some experts are not quantised")
+    w = held.tensors()
+    gate, down, up = (
+        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i])
+        for i in range(3)
+    )
+    is_shared = hasattr(module, "shared_expert")
+    return Mixture(
+        router=_linear(router),
+        experts=FeedForward(gate, up, down, held.activation, held.limit),
+        chosen=router.top_k,
+        renormalize=getattr(router, "norm_topk_prob", True),
+        shared=_dense(module.shared_expert) if is_shared else None,
+        shared_gate=_linear(module.shared_expert_gate) if is_shared else None,
+    )
+
+
+def feed_forward_of(layer: Any) -> Any:
+    return getattr(layer, "mlp", None) or layer.block_sparse_moe
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model.model.layers)[: model.config.num_hidden_layers]
+
+
+def describe(model: Any) -> Description:
+    """Raises Unsupported unless every module and setting is one that we know."""
+    config = model.config
+    _check_settings(config)
+    _check_modules(model)
+    base, is_granite, blocks = model.model, FAMILIES[config.model_type].is_granite, []
+    if base.rotary_emb.rope_type not in ROTARY_TYPES:
+        raise Unsupported(f"rotary positions of the type {base.rotary_emb.rope_type}")
+    if base.embed_tokens.max_norm is not None:
+        raise Unsupported("the embedding has a max_norm")
+    for number, layer in enumerate(layers_of(model)):
+        attention, mlp = layer.self_attn, feed_forward_of(layer)
+        if (
+            attention.config is not config
+            or attention.layer_idx != number
+            or not attention.is_causal
+        ):
+            raise Unsupported(f"the attention of layer {number} has been changed or moved")
+        gain = layer.residual_multiplier if is_granite else 1.0
+        body = _mixture(mlp) if hasattr(mlp, "experts") else _dense(mlp)
+        blocks += [
+            Block(
+                _norm(layer.input_layernorm), _attention(attention, window_of(config, number)), gain
+            ),
+            Block(_norm(layer.post_attention_layernorm), body, gain),
+        ]
+    dtypes = {base.embed_tokens.weight.dtype, *(block.norm.weight.dtype for block in blocks)}
+    if len(dtypes) > 1 or torch.float64 in dtypes:
+        raise Unsupported(f"the model is in {' and '.join(sorted(map(str, dtypes)))}")
+    return Description(
+        embedding=base.embed_tokens.weight,
+        blocks=tuple(blocks),
+        norm=_norm(base.norm),
+        head=_linear(model.lm_head),
+        frequencies=base.rotary_emb.inv_freq,
+        rotary_gain=base.rotary_emb.attention_scaling,
+        embedding_gain=base.embedding_multiplier if is_granite else 1.0,
+        logit_gain=1 / config.logits_scaling if is_granite else 1.0,
+        dtype=dtypes.pop(),
+    )

@@ -1,0 +1,153 @@
+"""A model's `forward`: the native decoder where it is faithful, and otherwise the model's own."""
+
+import threading
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+
+from ....decoder import Decoder, is_enabled
+from ....quantized.formats import INT8
+from ....quantized.tensor import QuantizedWeight
+from ....runtime._compat import has_global_hooks, may_be_in_forward_mode, needs_dispatcher
+from ....runtime.tensors import is_plain
+from . import _compat, caches
+from .describe import describe
+from .families import FAMILIES, SWITCHES, Unsupported
+from .probe import probe
+from .watch import Watch
+
+_HONOURED = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_HONOURED |= {"return_dict", "cache", "past_key_values"}
+
+
+class _Path(NamedTuple):
+    """How a model runs, for as long as `watch` sees no change."""
+
+    watch: Watch
+    decoder: Decoder | None
+    reason: str = ""
+    cache_dtype: torch.dtype = torch.float32
+
+
+def _cache_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
+    """float16 for a GGUF model, unless it has been asked for more than 8-bit activations."""
+    weights = [p for p in model.parameters() if isinstance(p, QuantizedWeight)]
+    is_gguf = any(
+        w.stored.format is not INT8 and w.activation_dtype is not torch.int16 for w in weights
+    )
+    return torch.float16 if is_gguf and dtype is torch.float32 else dtype
+
+
+def _find_path(model: Any) -> _Path:
+    decoder, reason, dtype = None, "", torch.float32
+    try:
+        found = Decoder(description := describe(model))
+        probe(model, description)
+        decoder, dtype = found, _cache_dtype(model, description.dtype)
+    except (Unsupported, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        reason = str(error)  # whatever is really wrong, the model's own forward will say
+    return _Path(Watch(model, model.config.model_type in FAMILIES), decoder, reason, dtype)
+
+
+class _State:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._path: _Path | None = None
+
+    def __reduce__(self) -> Any:
+        return _State, ()  # a copy of the model finds its own path
+
+    def path(self, model: Any) -> _Path:
+        if (path := self._path) is None or not path.watch.sees_no_change():
+            self._path = None  # and with it the weights that the model may have let go of
+            with self._lock:
+                path = self._path = self._path or _find_path(model)
+        return path
+
+
+def _check_call(model: Any, given: dict[str, Any]) -> None:
+    for name in given.keys() - _HONOURED:
+        if given[name] is not None and not (name in SWITCHES and given[name] is False):
+            raise Unsupported(f"{name} was passed")
+    ids, mask, positions = (given.get(n) for n in ("input_ids", "attention_mask", "position_ids"))
+    for tensor in (ids, *(t for t in (mask, positions) if t is not None)):
+        if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.dim() == 2):
+            raise Unsupported("an input is not a plain CPU tensor of two dimensions")
+    if needs_dispatcher(given["input_ids"]) or may_be_in_forward_mode() or has_global_hooks():
+        raise Unsupported("a tracer, a profiler or a global hook is watching")
+    if (
+        model.training
+        or torch.is_autocast_enabled("cpu")
+        or type(given.get("logits_to_keep", 0)) is not int
+    ):
+        raise Unsupported("training, autocast, or logits at chosen places")
+    if (
+        mask is None
+        and positions is not None
+        and positions.shape[1] > 1
+        and (positions.diff() != 1).any()
+    ):
+        raise Unsupported("the positions mark packed sequences")
+
+
+def _natively(model: Any, state: _State, given: dict[str, Any]) -> Any:
+    _check_call(model, given)
+    if torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
+        raise Unsupported("a gradient is needed")
+    if (path := state.path(model)).decoder is None:
+        raise Unsupported(path.reason)
+    config, decoder, ids = model.config, path.decoder, given["input_ids"]
+    theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
+    use_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    if theirs is not None and not use_cache:  # the families differ in what they then return
+        raise Unsupported("a cache was passed, but is not to be used")
+    if theirs is None and use_cache:
+        theirs = DynamicCache(config=config)
+    try:
+        if theirs is None:
+            cache = decoder.new_cache(len(ids), path.cache_dtype)
+        else:
+            cache = caches.borrow(theirs, decoder, len(ids), ids.shape[1], path.cache_dtype)
+        past, keep = cache.length, given.get("logits_to_keep") or None
+        places, mask = given.get("position_ids"), given.get("attention_mask")
+        logits = decoder(ids, cache, positions=places, mask=mask, keep=keep)
+    except (TypeError, ValueError) as error:  # such as a float mask, which transformers takes
+        raise Unsupported(str(error)) from error
+    if theirs is not None:
+        caches.give_back(theirs, cache, past)
+    is_moe = hasattr(config, "output_router_logits")
+    kind = MoeCausalLMOutputWithPast if is_moe else CausalLMOutputWithPast
+    output = kind(logits=logits, **{_compat.cache_name(model.__class__): theirs})
+    return_dict = config.return_dict if given.get("return_dict") is None else given["return_dict"]
+    return output if return_dict else output.to_tuple()
+
+
+def _forward(model: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and is_enabled() and len(args) <= 2:
+        given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
+        try:
+            if not given.keys() & kwargs.keys():
+                return _natively(model, state, given | kwargs)
+        except Unsupported:
+            pass
+    return type(model).forward(model, *args, **kwargs)
+
+
+def install(model: Any) -> None:
+    """Let a quantised model of a known family use the native decoder."""
+    is_causal = type(model).__name__.endswith("ForCausalLM")
+    if is_causal and model.config.model_type in FAMILIES and "forward" not in vars(model):
+        forward: Any = partial(_forward, model, _State())
+        model.forward = update_wrapper(forward, model.forward, updated=())  # with its signature
+
+
+def which_path(model: Any) -> str:
+    """Says whether `generate` runs on the native decoder, and if not, why."""
+    reason = _find_path(model).reason if is_enabled() else "the native decoder is turned off"
+    if not reason and getattr(model.forward, "func", None) is not _forward:
+        reason = "the model's forward has been replaced, or it was not loaded by numbakern"
+    return f"transformers' modules, since {reason}" if reason else "the native decoder"

@@ -1,0 +1,44 @@
+"""Noticing, at every token, that a model has been edited since it was described."""
+
+from operator import attrgetter
+from typing import Any
+
+from ....quantized.tensor import QuantizedWeight
+from ....runtime.identities import identities
+from ._compat import modeling_module
+
+_forward_of = attrgetter("forward")
+
+
+class Watch:
+    """Which objects a model's modules, its config and its source file hold, as they are now.
+
+    Values of tensors are not its business: the decoder reads those where they lie.
+    """
+
+    def __init__(self, model: Any, is_known: bool) -> None:
+        modules, tensors = list(model.modules()), (*model.parameters(), *model.buffers())
+        weights = [t for t in tensors if isinstance(t, QuantizedWeight)]
+        self._config, self._classes = model.config, list({type(module) for module in modules})
+        self._objects = [
+            *modules,
+            *weights,
+            model.config,
+            *([modeling_module(model.config)] * is_known),
+        ]
+        # Children, parameters, buffers and hooks each have a dict of their own.
+        self._tables = tuple(v for m in modules for v in vars(m).values() if isinstance(v, dict))
+        # Kept, so that no new object can take the address of one of these.
+        self._kept = [list(table.values()) for table in (*map(vars, self._objects), *self._tables)]
+        self._seen = self._look()
+
+    def _look(self) -> tuple[Any, ...]:
+        return (
+            identities(tuple(map(vars, self._objects)) + self._tables),
+            tuple(map(type, self._objects)),
+            tuple(map(_forward_of, self._classes)),
+            tuple(vars(self._config).get("layer_types") or ()),
+        )
+
+    def sees_no_change(self) -> bool:
+        return self._look() == self._seen

@@ -1,0 +1,1 @@
+"""Folders of safetensors files, read where they lie."""

@@ -9,6 +9,7 @@ if find_spec("gguf") is None:
 
 from .checkpoint import Checkpoint, empty_model, read
 from .errors import GGUFError
+from .model import read_model
 from .reference import reference_model
 from .stored import Experts, Matrix, Stack
 from .tokenizer import read_tokenizer
@@ -21,6 +22,7 @@ __all__ = [
     "Stack",
     "empty_model",
     "read",
+    "read_model",
     "read_tokenizer",
     "reference_model",
 ]

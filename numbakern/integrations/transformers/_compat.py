@@ -6,6 +6,7 @@ its subclasses stay in `quantizer.py`.
 
 import copy
 import importlib
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -91,6 +92,33 @@ def kept_in_float32(model: Any) -> set[str]:
         for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
         for pattern in _setting(module, name)
     }
+
+
+def widen_what_needs_float32(model: Any, dtype: torch.dtype) -> None:
+    """Give an empty model the dtypes that `from_pretrained` would."""
+    patterns = set(_setting(model, "_keep_in_fp32_modules_strict"))
+    if dtype is torch.float16:
+        patterns.update(_setting(model, "_keep_in_fp32_modules"))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(
+            re.search(p.replace("*", ".*"), name) for p in patterns
+        ):
+            tensor.data = tensor.data.float()
+
+
+def compute_buffers(model: Any) -> None:
+    """Fill those of an empty model that no checkpoint holds, such as rotary frequencies."""
+    saved = model.state_dict(keep_vars=True)
+    for prefix, module in model.named_modules():
+        buffers = dict(module.named_buffers(prefix, recurse=False))
+        if not (names := buffers.keys() - saved.keys()):
+            continue
+        for name in names:
+            setattr(module, name.rpartition(".")[2], torch.zeros_like(buffers[name], device="cpu"))
+        while not isinstance(owner := model.get_submodule(prefix), transformers.PreTrainedModel):
+            prefix = prefix.rpartition(".")[0]
+        with torch.no_grad():
+            _setting(owner, "_init_weights")(module)
 
 
 def never_saved(model: Any) -> Iterable[str]:

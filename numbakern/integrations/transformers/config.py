@@ -9,7 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...quantized.weights import is_int8
 
-METHOD, FORMAT_VERSION = "numbakern", 1
+METHOD, FORMAT_VERSION = "numbakern", 2
 
 
 @register_quantization_config(METHOD)
@@ -19,9 +19,12 @@ class Int8Config(QuantizationConfigMixin):
     Args:
         linears: quantise the linear layers too, not only the experts. Routers never are.
         activation_dtype: `torch.int8` rounds activations to 8 bits in small groups, for speed.
+            `torch.int16` keeps 16 bits or more, which is the default for int8 weights.
         modules_to_not_convert: modules to leave in float, with all that they hold. A name matches
             whole parts of a path, and `*` any one part: "lm_head", "layers.0", "layers.*.mlp".
     """
+
+    format_version = 1  # 2 for a model that holds `QuantizedWeight`s
 
     def __init__(
         self,
@@ -44,11 +47,13 @@ class Int8Config(QuantizationConfigMixin):
         return self.to_dict().get(key, default)
 
     def to_dict(self) -> dict[str, Any]:
-        activation_dtype = self.activation_dtype and "int8"
+        activation_dtype = self.activation_dtype and str(self.activation_dtype).removeprefix(
+            "torch."
+        )
         return {
             **vars(self),
             "activation_dtype": activation_dtype,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
         }
 
     @classmethod
@@ -60,9 +65,12 @@ class Int8Config(QuantizationConfigMixin):
                 f"{FORMAT_VERSION}; upgrade numbakern"
             )
         values.pop("quant_method", None)
-        if values.get("activation_dtype") == "int8":
-            values["activation_dtype"] = torch.int8
-        return super().from_dict(values, return_unused_kwargs, **kwargs)
+        if values.get("activation_dtype") in ("int8", "int16"):
+            values["activation_dtype"] = getattr(torch, values["activation_dtype"])
+        config, unused = super().from_dict(values, True, **kwargs)
+        if version != config.format_version:
+            config.format_version = version
+        return (config, unused) if return_unused_kwargs else config
 
 
 def method_of(config: Any) -> str | None:

@@ -113,7 +113,7 @@ def recognise(module: Any) -> Recipe:
 def install(
     module: Any, recipe: Recipe, weights: list[Quantised], activation_dtype: torch.dtype | None
 ) -> None:
-    """Replace the module's parameters by a child `int8`, and send its forward pass to that."""
+    """Attach int8 experts that have these weights, and the module's biases."""
     first, [(w2, scales2)] = weights
     (w1, scales1), (w3, scales3) = [*first, (None, None)][:2]
     bias1 = bias2 = bias3 = None
@@ -125,7 +125,12 @@ def install(
             None,
         ][:3]
     experts = Experts(w1, w2, w3, scales1, scales2, scales3, bias1, bias2, bias3)  # type: ignore[arg-type]
-    module.int8 = Int8Experts(experts, recipe.activation, recipe.limit, activation_dtype)
+    attach(module, Int8Experts(experts, recipe.activation, recipe.limit, activation_dtype))
+
+
+def attach(module: Any, held: Int8Experts) -> None:
+    """Replace the module's parameters by a child `int8`, and send its forward pass to that."""
+    module.int8 = held
     for name, param in list(module.named_parameters(recurse=False)):
         delattr(module, name)
         # The model's initialiser and some forward passes ask these for their shape or dtype.
@@ -146,7 +151,10 @@ def uninstall(module: Any, dtype: torch.dtype) -> None:
                 continue
             codes, scales = getattr(held, f"w{number}"), getattr(held, f"scales{number}")
             rows = (value.mT if recipe.is_transposed else value)[:, half]
-            torch.mul(codes, scales[..., None], out=rows)
+            if scales is None:
+                rows.copy_(codes.dequantize())
+            else:
+                torch.mul(codes, scales[..., None], out=rows)
         setattr(module, key, _compat.mark_loaded(nn.Parameter(value)))
     del module.int8
     module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))

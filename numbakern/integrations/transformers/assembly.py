@@ -1,0 +1,58 @@
+"""Building a model around weights that stay where they lie."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from . import _compat, completeness
+from .config import METHOD, Int8Config
+from .placing import Weight, place
+from .quantizer import Int8Quantizer
+
+
+def _empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    _compat.widen_what_needs_float32(model, dtype)
+    _compat.compute_buffers(model)
+    return model.eval()
+
+
+def assemble(
+    config: PreTrainedConfig,
+    tensors: Mapping[str, Weight],
+    generation_config: GenerationConfig | None = None,
+    *,
+    dtype: torch.dtype,
+    activation_dtype: torch.dtype | None = None,
+) -> PreTrainedModel:
+    """The causal language model that `config` describes, in `dtype` around its weights.
+
+    `tensors` has a `QuantizedWeight`, or a plain tensor to copy, for each parameter and persistent
+    buffer, and an `Experts` for each module of experts. A tied head needs no entry. Raises
+    ValueError for a tensor that is missing, left over or of the wrong shape.
+    """
+    quantizer = Int8Quantizer(Int8Config(activation_dtype=activation_dtype), pre_quantized=True)
+    model = _empty_model(config, dtype)
+    place(model, tensors, activation_dtype)
+    for target, source in dict(model.all_tied_weights_keys).items():
+        if target in tensors:
+            _compat.untie(model, target)
+        else:
+            owner, _, key = target.rpartition(".")
+            setattr(model.get_submodule(owner), key, model.get_parameter(source))
+    state = model.state_dict(keep_vars=True)
+    completeness.refuse_missing([name for name, tensor in state.items() if tensor.is_meta])
+    if generation_config is not None:
+        model.generation_config = copy.deepcopy(generation_config)
+    _compat.save_names_as_they_are(model)
+    quantizer.quantization_config.format_version = 2
+    model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, quantizer
+    model.config.quantization_config = quantizer.quantization_config
+    return model

@@ -1,0 +1,71 @@
+"""Putting stored weights into a model that is on the meta device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...moe.experts import Experts
+from ...moe.layer import Int8Experts
+from ...quantized.tensor import QuantizedWeight
+from . import _compat, experts
+from .selection import recipe_for
+
+Weight = Tensor | Experts
+
+
+def _check_shape(name: str, given: Tensor | None, wanted: Tensor | None) -> None:
+    found, needed = ("absent" if t is None else list(t.shape) for t in (given, wanted))
+    if found != needed:
+        raise ValueError(
+            f"{name} is {found} in the checkpoint, but {needed} by the config; correct the config, "
+            "or fetch the model again"
+        )
+
+
+def _place_experts(
+    name: str, module: Any, given: Experts, activation_dtype: torch.dtype | None
+) -> None:
+    recipe, fields = recipe_for(name, module), {}
+    gate, *up = recipe.matrices(recipe.first, getattr(module, recipe.first))
+    [down] = recipe.matrices("down_proj", module.down_proj)
+    for number, like in zip("123", (gate, down, *(up or [None])), strict=True):
+        weight, scales, bias = (getattr(given, key + number) for key in ("w", "scales", "bias"))
+        if weight is not None and not isinstance(weight, QuantizedWeight):
+            weight = QuantizedWeight("int8", weight, scales)  # which keeps writes from a map
+        _check_shape(f"{name}.w{number}", weight, like)
+        rows = like[..., 0] if module.has_bias and like is not None else None
+        _check_shape(f"{name}.bias{number}", bias, rows)
+        if bias is not None:
+            bias = bias.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        fields |= {f"w{number}": weight, f"scales{number}": None, f"bias{number}": bias}
+    held = Int8Experts(Experts(**fields), recipe.activation, recipe.limit, activation_dtype)
+    experts.attach(module, held.train(module.training))
+
+
+def place(model: Any, weights: Mapping[str, Weight], activation_dtype: torch.dtype | None) -> None:
+    """Each takes the dtype of what it replaces. Plain tensors are copied, since they may be views
+    of a read-only map, to which a write would end the process.
+    """
+    modules, slots = dict(model.named_modules()), model.state_dict(keep_vars=True)
+    for name, weight in weights.items():
+        if isinstance(weight, Experts) and name in modules:
+            _place_experts(name, modules[name], weight, activation_dtype)
+            continue
+        if isinstance(weight, Experts) or name not in slots:
+            raise ValueError(
+                f"the checkpoint has {name}, for which a {type(model).__name__} has no place; "
+                "check that its config goes with it"
+            )
+        _check_shape(name, weight, slot := slots[name])
+        if is_frozen := isinstance(weight, QuantizedWeight):
+            weight = weight.replace(dtype=slot.dtype, activation_dtype=activation_dtype)
+        elif slot.is_floating_point() and (weight.itemsize < 2 or not weight.is_floating_point()):
+            raise ValueError(f"{name} is {weight.dtype} with no scales; fetch the model again")
+        else:
+            weight = weight.to(slot.dtype, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(slot, nn.Parameter):
+            weight = nn.Parameter(weight, requires_grad=slot.requires_grad and not is_frozen)
+        owner, _, key = name.rpartition(".")
+        setattr(modules[owner], key, _compat.mark_loaded(weight))

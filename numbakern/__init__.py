@@ -2,8 +2,18 @@
 
 from . import arrays, moe, optim
 from ._version import __version__ as __version__
+from .integrations.loading import load
 from .quantized.linear import Int8Linear
 from .quantized.tensor import QuantizedWeight
 from .runtime.threads import get_backend, set_backend
 
-__all__ = ["Int8Linear", "QuantizedWeight", "arrays", "get_backend", "moe", "optim", "set_backend"]
+__all__ = [
+    "Int8Linear",
+    "QuantizedWeight",
+    "arrays",
+    "get_backend",
+    "load",
+    "moe",
+    "optim",
+    "set_backend",
+]

@@ -66,13 +66,13 @@ def _room(config: Any, prompt: int, wanted: int) -> int:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty or blank; give the model some text")
-    config = models.config(arguments.model)
-    if (tokenizer := models.tokenizer(arguments.model)) is None:
+    config = models.config(arguments)
+    if (tokenizer := models.tokenizer(arguments)) is None:
         raise FileNotFoundError(f"{arguments.model} has no tokenizer; save one into that folder")
     text_config = config.get_text_config(decoder=True)
     inputs = _encode(arguments, tokenizer, text_config)
     room = _room(text_config, inputs["input_ids"].numel(), arguments.max_new_tokens)
-    model = models.load(arguments, config, arguments.dtype)
+    model = models.load(arguments, arguments.dtype)
 
     from transformers import TextStreamer
 

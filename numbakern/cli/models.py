@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import folders
+from ..integrations.loading import Source
+from ..quantized.tensor import QuantizedWeight
 
 
 def positive(text: str) -> int:
@@ -18,8 +18,9 @@ def positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+        "model", metavar="MODEL", help="a .gguf file, a folder, or a name on the Hugging Face hub"
     )
+    parser.add_argument("--file", metavar="NAME", help="which GGUF file, if MODEL has several")
     parser.add_argument("--experts-only", action="store_true", help="leave linear layers in float")
     parser.add_argument(
         "--int8-activations", action="store_true", help="faster prompts, a little less exact"
@@ -29,68 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config(name: str) -> Any:
-    """The model's config, once it is known to be readable and of a size that can be built."""
-    from ..integrations.transformers import checkpoint  # first, since it checks transformers
-
-    import transformers  # isort: skip
-
-    if Path(name).exists() or name.startswith((".", "/")):
-        folders.check_settings(Path(name))
-    values, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    files = [*Path(name).glob("model.safetensors")] or Path(name).glob("model*-of-*.safetensors")
-    entries = checkpoint.contents(files)
-    folders.check_counts(values, [entry.shape for entry in entries.values()])
-    try:
-        return transformers.AutoConfig.from_pretrained(name)
-    except Exception as error:  # its validators have classes of their own
-        raise ValueError(f"cannot use the config.json of {name}: {error}") from error
+def config(arguments: argparse.Namespace) -> Any:
+    return Source(arguments.model, arguments.file).config()
 
 
-def load(arguments: argparse.Namespace, config: Any, dtype: str = "auto") -> Any:
-    """The model in int8: quantised while loading, unless it was saved so."""
+def tokenizer(arguments: argparse.Namespace) -> Any:
+    """None for a folder that has none."""
+    return Source(arguments.model, arguments.file).tokenizer()
+
+
+def load(arguments: argparse.Namespace, dtype: str = "auto") -> Any:
+    """A float model is quantised while it loads."""
+    source = Source(arguments.model, arguments.file)  # first, since it checks transformers
+
     import transformers
-
-    from ..integrations.transformers import Int8Config, completeness
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    saved = getattr(config, "quantization_config", None)
-    if saved and (arguments.experts_only or arguments.skip):
-        raise ValueError(
-            f"{arguments.model} is quantised already, so --experts-only and --skip cannot apply"
-        )
-    int8 = arguments.int8_activations or (saved or {}).get("activation_dtype") == "int8"
-    options = Int8Config(not arguments.experts_only, torch.int8 if int8 else None, arguments.skip)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model,
-        quantization_config=options,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # its own error speaks only of this argument
+    return source.model(
+        dtype,
+        linears=not arguments.experts_only,
+        activation_dtype=torch.int8 if arguments.int8_activations else None,
+        modules_to_not_convert=arguments.skip,
     )
-    if report["mismatched_keys"]:
-        key, found, wanted = min(report["mismatched_keys"])
-        raise ValueError(
-            f"{key} is {list(found)} in the checkpoint, but {list(wanted)} by config.json; "
-            "correct the sizes there"
-        )
-    completeness.refuse_missing(report["missing_keys"])  # a new head too: nothing will train it
-    return model
-
-
-def tokenizer(name: str) -> Any:
-    """The model's tokenizer, or None. transformers makes an empty one when there are no files."""
-    import transformers
-
-    if Path(name).is_dir() and not any(
-        any(Path(name).glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model")
-    ):
-        return None
-    return transformers.AutoTokenizer.from_pretrained(name)
 
 
 def weight_bytes(model: Any) -> int:
-    return sum(
-        {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values()
+    parts = (
+        part
+        for tensor in model.state_dict().values()
+        for part in (tensor.parts().values() if isinstance(tensor, QuantizedWeight) else [tensor])
     )
+    return sum({part.data_ptr(): part.nbytes for part in parts}.values())

@@ -1,4 +1,4 @@
-"""Quantise a Hugging Face model to int8, and save it with its tokenizer."""
+"""Save a model with its tokenizer: a float one in int8, a quantised one in its own formats."""
 
 import argparse
 from pathlib import Path
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to make")
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace an int8 model that this saved in OUT"
+        "--overwrite", action="store_true", help="replace a model that this saved in OUT"
     )
 
 
@@ -18,9 +18,10 @@ def run(arguments: argparse.Namespace) -> None:
     source, out = Path(arguments.model), arguments.out.resolve()
     staging.sweep(out.parent, source)
     destination.check(out, source, arguments.overwrite)
-    config, tokenizer = models.config(arguments.model), models.tokenizer(arguments.model)
+    models.config(arguments)  # its errors are clearer than the tokenizer's
+    tokenizer = models.tokenizer(arguments)
     with staging.beside(out) as new:
-        model = models.load(arguments, config)
+        model = models.load(arguments)
         try:
             model.save_pretrained(new)
             if tokenizer is not None:

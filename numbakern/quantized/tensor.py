@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,19 +12,13 @@ from . import _compat
 from .formats import INT8
 from .formats.record import Apart
 from .linear_op import linear, linear_backward
+from .read_only import like_base, read_only, refuse_write
 from .rows_op import rows
 from .stored import Stored, check_stored, format_named
 from .weights import is_int8
 
 aten = torch.ops.aten
 _ORDERS = ("row_order", "column_order")
-
-
-def _refuse_write(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "a quantised weight cannot be changed, so an adapter cannot be merged into it; keep it "
-        "unmerged, or work on weight.dequantize()"
-    )
 
 
 def _parts(tensors: Tensor | Sequence[Tensor] | None) -> tuple[Any, ...]:
@@ -102,6 +96,19 @@ class QuantizedWeight(Tensor):
         for name in ("codes", "scales"):
             vars(self).update({f"{name}{i}": part for i, part in enumerate(getattr(stored, name))})
         return self
+
+    @classmethod
+    def of_int8(
+        cls, codes: Tensor, scales: Tensor, dtype: torch.dtype, activation_dtype: Any
+    ) -> "QuantizedWeight":
+        """Of a layer's buffers, which are checked only when they are used."""
+        stored, orders = Stored(INT8, (codes,), (scales,)), dict.fromkeys(_ORDERS)
+        return cls._of(stored, dtype, activation_dtype, is_transposed=False, **orders)
+
+    def parts(self) -> dict[str, Tensor]:
+        """The tensors that it is read from, by attribute. They may be views of a read-only map."""
+        names = [f"{n}{i}" for n in ("codes", "scales") for i in range(len(self.stored.codes))]
+        return {name: t for name in (*names, *_ORDERS) if (t := getattr(self, name)) is not None}
 
     def _fields(self) -> dict[str, Any]:
         names = ("stored", "dtype", "activation_dtype", "is_transposed", *_ORDERS)
@@ -202,12 +209,24 @@ class QuantizedWeight(Tensor):
 
     codes0: Tensor
     scales0: Tensor | None
-    data = property(lambda self: self.detach(), _refuse_write)
+    data = property(lambda self: self.detach(), refuse_write)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedWeight({self.stored.format}, shape={list(self.shape)}, dtype={self.dtype})"
         )
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def share_memory_(self) -> "QuantizedWeight":
+        """Nothing writes to it, so a forked process shares it as it is."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """Shares the codes, so that a copy of a mapped model takes no memory."""
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(self.detach(), False) if is_parameter else self.replace()
 
     def __reduce_ex__(self, _: Any) -> Any:
         fields = self.copied()._fields()  # or each view would bring its whole file
@@ -215,9 +234,8 @@ class QuantizedWeight(Tensor):
         return _rebuild, (format.name, tensors, fields, isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [f"{n}{i}" for n in ("codes", "scales") for i in range(len(self.stored.codes))]
         settings = self.stored.format.name, self.dtype, self.activation_dtype, self.is_transposed
-        return [name for name in (*names, *_ORDERS) if getattr(self, name) is not None], settings
+        return list(self.parts()), settings
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], settings: Any, *_: Any) -> Tensor:
@@ -241,40 +259,33 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func is aten.copy_.default and _are_same(*args[:2]):  # loading its own state dict
+            return args[0]
         if any(isinstance(value, cls) for value in _compat.written_by(func, args, kwargs)):
-            _refuse_write()
-        if func in _VIEWS and (result := _VIEWS[func](*args, **kwargs)) is not None:
-            return result
-        args, kwargs = _compat.tree_map_only(cls, cls.dequantize, (args, kwargs))
-        result = func(*args, **kwargs)
-        return _compat.tree_map_only(Tensor, _read_only, result) if func.is_view else result
+            refuse_write()
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # inference mode hands over `to`, `.T` and their like whole
+        with like_base(func, args):
+            if func in _VIEWS and (result := _VIEWS[func](*args, **kwargs)) is not None:
+                return result
+            args, kwargs = _compat.tree_map_only(cls, cls.dequantize, (args, kwargs))
+            result = func(*args, **kwargs)
+            return _compat.tree_map_only(Tensor, read_only, result) if func.is_view else result
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    if not isinstance(first, QuantizedWeight) or not isinstance(second, QuantizedWeight):
+        return False
+    outlines = [(w.stored.format, w.is_transposed, [*w.parts()]) for w in (first, second)]
+    return outlines[0] == outlines[1] and all(
+        a.dtype == b.dtype and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+        for a, b in zip(first.parts().values(), second.parts().values(), strict=True)
+    )
 
 
 def _rebuild(format: str, tensors: Any, fields: dict[str, Any], is_parameter: bool) -> Tensor:
     weight = QuantizedWeight._of(Stored(format_named(format), *tensors), **fields)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
-
-
-class ReadOnly(Tensor):
-    """A view of a weight's temporary copy. A write to a plain one would be lost in silence."""
-
-    values_: Tensor
-    __torch_function__ = _compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    data = property(lambda self: self.detach(), _refuse_write)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(isinstance(value, cls) for value in _compat.written_by(func, args, kwargs or {})):
-            _refuse_write()
-        args, kwargs = _compat.tree_map_only(cls, lambda view: view.values_, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        return _compat.tree_map_only(Tensor, _read_only, result) if func.is_view else result
-
-
-def _read_only(view: Tensor) -> Tensor:
-    result = _compat.wrapper(ReadOnly, view.shape, view.stride(), view.dtype, view.device)
-    result.values_ = view
-    return result
 
 
 def _is_product(x: Any, weight: Any) -> bool:
@@ -283,6 +294,7 @@ def _is_product(x: Any, weight: Any) -> bool:
         and len(weight.stored.codes) == 1
         and weight.codes0.dim() == 2
         and not isinstance(x, QuantizedWeight)
+        and isinstance(x, Tensor)
         and x.dtype is not torch.float64
     )
 
@@ -347,19 +359,18 @@ def _select(weight: QuantizedWeight, dim: int, index: int) -> Tensor | None:
     if weight.dim() == 3:
         return weight._expert(index)
     ids = torch.tensor(index % len(weight), device=weight.device)
-    return None if weight.is_transposed else _read_only(weight._rows(ids))
+    return None if weight.is_transposed else read_only(weight._rows(ids))
 
 
 def _convert(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    if device not in (None, weight.device) or not (dtype or weight.dtype).is_floating_point:
-        return None
-    return weight.replace(dtype=dtype or weight.dtype)
+    dtype = dtype or weight.dtype
+    is_kept = device in (None, weight.device) and dtype.is_floating_point and dtype.itemsize > 1
+    return weight.replace(dtype=dtype) if is_kept else None
 
 
 _VIEWS: dict[Any, Callable[..., Tensor | None]] = {
     aten.detach.default: QuantizedWeight.replace,
     aten.alias.default: QuantizedWeight.replace,
-    aten.clone.default: lambda weight, **_: weight.replace(),  # nothing can write to either
     aten._to_copy.default: _convert,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,

@@ -18,8 +18,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
 from numbakern.moe import MoEFeedForward, shard_experts
+from numbakern.moe.experts import Experts
+from numbakern.moe.layer import Int8Experts
+from numbakern.moe.reference import experts
 from numbakern.optim import FusedAdamW, step_in_backward
-from tests.support import expected_output, random_layer, torch_writes, worst_error
+from tests.support import expected_output, random_layer, random_weight, torch_writes, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 CLIP = {"lr": 0.01, "eps": 1e-3, "max_grad_norm": 0.1}
@@ -174,6 +177,23 @@ def check_ranks_that_disagree_all_raise():
     with pytest.raises(ValueError, match=r"rank 0 has .*160.* but rank 1 has .*161"):
         shard_experts(layer)
     assert layer.cond_ffn.shard is None
+
+
+def check_sharded_formats():
+    torch.manual_seed(0)
+    shapes = {"Q4_K": (3, 96, 256), "MXFP4": (3, 256, 96), "Q8_0": (3, 96, 256)}
+    weights, exact = zip(*(random_weight(k, *shape) for k, shape in shapes.items()), strict=True)
+    rest = [None] * 3 + [torch.randn(shape[:2]) for shape in shapes.values()]
+    layer = shard_experts(Int8Experts(Experts(*weights, *rest), activation_dtype=torch.int16))
+    assert layer.w1.shape[1] == layer.w2.shape[2] == (64 if (RANK, RANKS) == (1, 2) else 32)
+    x, routes = torch.randn(5, 256, requires_grad=True), (torch.randint(3, (5, 2)), torch.rand(5, 2))
+    y, expected = layer.weighted_sum(x, *routes), experts(x, *routes, Experts(*exact, *rest))
+    assert worst_error(y, expected) < 2e-4
+    grad, expected_grad = (torch.autograd.grad(out.sum(), x)[0] for out in (y, expected))
+    assert worst_error(grad, expected_grad) < 2e-4
+    narrow = Experts(weights[0], random_weight("Q8_0", 3, 256, 32)[0], None, None, None, None)
+    with pytest.raises(ValueError, match="in blocks of 32, cannot feed"):
+        shard_experts(Int8Experts(narrow._replace(w1=weights[0][:, :32])))
 
 
 def lose_a_rank():

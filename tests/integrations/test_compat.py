@@ -58,11 +58,15 @@ def test_the_trainer_clips_where_we_step_in():
     assert not _compat.replace_clipping(torch.nn.Module(), torch.zeros)
 
 
-def test_torch_says_which_arguments_are_written():
-    x, y = torch.ones(1), torch.ones(1)
-    assert _compat.written(torch.ops.aten.add_.Tensor, (x, y), {})[0] is x
-    assert _compat.written(torch.ops.aten.add.out, (x, x), {"out": y})[0] is y
-    assert _compat.written(torch.ops.aten.add.Tensor, (x, y), {}) == []
+def test_an_empty_model_gets_the_buffers_and_dtypes_of_a_loaded_one(tmp_path):
+    tiny_model("gpt_oss").save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(loaded.config, dtype=torch.float16)
+    _compat.widen_what_needs_float32(empty, torch.float16)
+    _compat.compute_buffers(empty)
+    assert [p.dtype for p in empty.parameters()] == [p.dtype for p in loaded.parameters()]
+    torch.testing.assert_close(dict(empty.named_buffers()), dict(loaded.named_buffers()))
 
 
 @pytest.mark.filterwarnings("error:this PEFT has no")

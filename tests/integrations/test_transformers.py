@@ -108,7 +108,7 @@ def test_damaged_checkpoints_name_the_file_or_tensor(saved):
     edit_config(saved, num_hidden_layers=1)
     with pytest.raises(ValueError, match="has no place in the model"):
         load(saved)
-    edit_config(saved, quantization_config={"quant_method": "numbakern", "format_version": 2})
+    edit_config(saved, quantization_config={"quant_method": "numbakern", "format_version": 3})
     with pytest.raises(ValueError, match="upgrade numbakern"):
         load(saved)
 

@@ -17,7 +17,7 @@ from .errors import GGUFError, damaged, unsupported
 from .metadata import Metadata
 from .stored import can_decode
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
 _OTHER_TYPE = "Use a file of another type, such as Q4_K_M"
 
 
@@ -104,7 +104,7 @@ def _part_path(path: Path, number: int, parts: int) -> Path:
             f"{path} is one of {parts} parts, but its name does not say so. "
             f"Name the parts NAME-00001-of-{parts:05}.gguf and so on, and give the first"
         )
-    return path.with_name(f"{match[1]}-{number:05}-of-{parts:05}.gguf")
+    return path.with_name(f"{match[1]}-{number:05}-of-{parts:05}{path.suffix}")
 
 
 def open_container(path: str | os.PathLike[str]) -> Container:

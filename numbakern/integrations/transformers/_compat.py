@@ -15,12 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import initialization
 
-__all__ = ["tree_leaves", "tree_map_only"]
-
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _LOADED = "_is_hf_initialized"
 _IN_PEFT = (
     ("tuners.tuners_utils.BaseTuner", "inject_adapter"),
@@ -34,19 +30,6 @@ def moved(name: str) -> RuntimeError:
         f"transformers {transformers.__version__} no longer has {name}, which numbakern needs; "
         "upgrade numbakern, or install an older transformers"
     )
-
-
-def wrapper_tensor(kind: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=dtype, device=like.device
-    )
-
-
-def written(operator: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments of a call that the operator writes to."""
-    declared = operator._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return [given.get(argument.name) for argument in declared if argument.is_write]
 
 
 def mark_loaded(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""PEFT on an int8 model. It looks for parameters, and so would pass over codes in silence.
+"""PEFT on a quantised model. It looks for parameters, and so would pass over codes in silence.
 
 PEFT has no hook for that. If it is installed, three of its functions are wrapped here, and they
 behave as before for a model without int8 modules.
@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from ...quantized.read_only import ReadOnlyError
+from ...quantized.tensor import QuantizedWeight
 from . import _compat, experts, floats
-from .linear import Int8Dense, ReadOnlyError
 
 
 @contextmanager
@@ -39,14 +40,19 @@ def _refuse_int8_parameters(model: nn.Module, config: Any) -> None:
     config = copy.deepcopy(config)
     with _experts_as_parameters(model) as names:
         _compat.resolve_targets(config, model)
-    names += [f"{name}.weight" for name, m in model.named_modules() if isinstance(m, Int8Dense)]
+    names += [
+        f"{name}.weight"
+        for name, module in model.named_modules()
+        if isinstance(getattr(module, "weight", None), QuantizedWeight)
+    ]
     targets = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
     if found := next((name for name in names if f".{name}".endswith(targets)), None):
         owner = found.split(".")[-2]
         raise ValueError(
-            f"this adapter's target_modules or target_parameters reach {found}, which is int8 and "
-            "takes no adapter as a parameter. Target linear layers only, as in "
-            "target_modules=['q_proj', 'v_proj'], or keep it in float with "
+            f"this adapter's target_modules or target_parameters reach {found}, which is int8 or "
+            "otherwise quantised, and takes no adapter as a parameter. "
+            "Target linear layers only, as in "
+            "target_modules=['q_proj', 'v_proj'], or quantise a float model with "
             f"Int8Config(modules_to_not_convert=[{owner!r}])"
         )
 
@@ -67,7 +73,7 @@ def _checking_targets(inject: Any) -> Any:
             start = getattr(config, "init_lora_weights", None)
             cause = f"init_lora_weights={start!r}" if start else type(config).__name__
             raise ReadOnlyError(
-                f"{cause} rewrites the base weights, which are int8; use the default "
+                f"{cause} rewrites the base weights, which are quantised; use the default "
                 "initialisation, or add the adapter to the float model and call quantize_model"
             ) from None
 

@@ -41,12 +41,6 @@ def assemble(
     quantizer = Int8Quantizer(Int8Config(activation_dtype=activation_dtype), pre_quantized=True)
     model = _empty_model(config, dtype)
     place(model, tensors, activation_dtype)
-    for target, source in dict(model.all_tied_weights_keys).items():
-        if target in tensors:
-            _compat.untie(model, target)
-        else:
-            owner, _, key = target.rpartition(".")
-            setattr(model.get_submodule(owner), key, model.get_parameter(source))
     state = model.state_dict(keep_vars=True)
     completeness.refuse_missing([name for name, tensor in state.items() if tensor.is_meta])
     if generation_config is not None:

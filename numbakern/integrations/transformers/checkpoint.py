@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from ...moe.layer import Int8Experts
+from ...quantized.tensor import QuantizedWeight
 from . import _compat
 from .config import already_quantised
 from .experts import holds_experts
@@ -33,7 +34,7 @@ def contents(files: Iterable[Any] | None) -> dict[str, Entry]:
         if not file.endswith(".safetensors"):
             continue
         try:
-            with safe_open(file, framework="pt") as opened:
+            with safe_open(file, framework="numpy") as opened:  # "pt" needs the memory
                 for key in opened.keys():  # noqa: SIM118 (not a dict)
                     part = opened.get_slice(key)
                     entries[key] = Entry(file, part.get_dtype(), part.get_shape())
@@ -69,7 +70,7 @@ def renamings(conversions: Iterable[Any]) -> list[Any]:
     return [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
 
 
-def as_in_model(model: Any, entries: dict[str, Entry]) -> tuple[dict[str, Entry], bool]:
+def as_in_model(model: Any, entries: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The entries under the model's names, and whether that takes its class's renamings.
 
     We save the names that a model has in memory, so its own class needs none. Another class may
@@ -124,13 +125,14 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
                     "this rank holds only a slice of the experts; save before sharding"
                 )
             keys.append(f"{name.removesuffix('.int8')}.down_proj")
+    keys += [name for name, p in model.named_parameters() if isinstance(p, QuantizedWeight)]
     return {key: torch.zeros(1, dtype=torch.int8, device="cpu") for key in keys}
 
 
-def expect_tripwires(model: Any) -> None:
-    """Keep them out of the load report, in which they have the checkpoint's prefix."""
+def expect(model: Any, keys: Iterable[str]) -> None:
+    """Keep tripwires out of the load report, in which they have the checkpoint's prefix."""
     prefix = f"{model.base_model_prefix}."
-    names = "|".join(re.escape(key.removeprefix(prefix)) for key in tripwires(model))
+    names = "|".join(re.escape(key.removeprefix(prefix)) for key in keys)
     _compat.ignore_unexpected(model, f"^(?:{re.escape(prefix)})?(?:{names})$")
 
 

@@ -8,13 +8,21 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ...quantized.tensor import QuantizedWeight
 from .._compat import move_hooks
 from . import _compat, experts
 from .linear import Int8Dense
 
 
+def quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
+    own = module.named_parameters(recurse=False)
+    return {name: param for name, param in own if isinstance(param, QuantizedWeight)}
+
+
 def is_int8(module: nn.Module) -> bool:
-    return isinstance(module, Int8Dense) or experts.is_installed(module)
+    """Whether it holds quantised weights itself, in that format or another."""
+    is_ours = isinstance(module, Int8Dense) or experts.is_installed(module)
+    return is_ours or bool(quantized_parameters(module))
 
 
 def _float_layer(layer: Int8Dense, dtype: torch.dtype) -> nn.Module:
@@ -35,6 +43,9 @@ def restored(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         return _float_layer(module, dtype or module.weight_dtype)
     if experts.is_installed(module):
         experts.uninstall(module, dtype or experts.stand_ins(module)["down_proj"].dtype)
+    for name, weight in quantized_parameters(module).items():
+        values = weight.replace(dtype=dtype or weight.dtype).dequantize().contiguous()
+        setattr(module, name, _compat.mark_loaded(nn.Parameter(values)))
     for name, child in module.named_children():
         setattr(module, name, restored(child, dtype))
     return module
@@ -47,6 +58,7 @@ def restore_model(model: Any, dtype: torch.dtype) -> None:
         model.config.dtype = dtype
     restored(model, dtype)
     _compat.retie(model, ties)
+    model.tie_weights()
     _compat.mark_float(model)
 
 

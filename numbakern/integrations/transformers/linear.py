@@ -1,59 +1,20 @@
 """`Int8Linear` dressed as an `nn.Linear`, for model code and PEFT, which look inside one.
 
 They cast activations to `weight.dtype`, multiply by `weight` themselves, or add to it. Raw codes
-would make all of that silently wrong. So here `weight` is a stand-in for the float matrix: it has
-the model's dtype, gives the right values if something does read it, and refuses to be written.
+would make all of that silently wrong. So here `weight` is a `QuantizedWeight` over the codes.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...quantized import linear
+from ...quantized.read_only import refuse_write
+from ...quantized.tensor import QuantizedWeight
 from . import _compat
-from ._compat import tree_leaves, tree_map_only
-
-
-class ReadOnlyError(RuntimeError):
-    """Something has tried to change an int8 weight."""
-
-
-def _refuse_write(*_: Any) -> NoReturn:
-    raise ReadOnlyError(
-        "an int8 weight cannot be changed, so an adapter cannot be merged into it; keep it "
-        "unmerged, or merge it into the float model and quantise that"
-    )
-
-
-class ReadOnlyWeight(Tensor):
-    """A float tensor that is computed each time that its values are needed."""
-
-    _compute: Callable[[], Tensor]
-    __torch_function__ = _compat.NO_TORCH_FUNCTION
-
-    @staticmethod
-    def __new__(cls, like: Tensor, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Any:
-        self = _compat.wrapper_tensor(cls, like, dtype)
-        self._compute = compute
-        return _compat.mark_loaded(self)  # so that transformers does not try to fill it
-
-    def __init__(self, *_: Any) -> None:
-        """`__new__` has done it."""
-
-    data = property(lambda self: self, _refuse_write)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(isinstance(v, cls) for v in tree_leaves(_compat.written(func, args, kwargs or {}))):
-            _refuse_write()
-        args, kwargs = tree_map_only(cls, lambda weight: weight._compute(), (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        if func.is_view:  # or a write to the view would be lost in silence
-            return tree_map_only(Tensor, lambda view: cls(view, view.dtype, lambda: view), result)
-        return result
 
 
 class Int8Dense(linear.Int8Linear):
@@ -88,12 +49,15 @@ class Int8Dense(linear.Int8Linear):
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():  # which drops the work if only the dtype is used
             return self.dequantized()
-        like = self.codes.T if self.is_transposed else self.codes
-        return ReadOnlyWeight(like, self.weight_dtype, self.dequantized)
+        weight = QuantizedWeight.of_int8(
+            self.codes, self.scales, self.weight_dtype, self.activation_dtype
+        )
+        # Marked, so that transformers does not try to fill it.
+        return _compat.mark_loaded(weight.replace(is_transposed=self.is_transposed))
 
     @weight.setter
     def weight(self, _: Tensor) -> None:
-        _refuse_write()
+        refuse_write()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ...moe.experts import Experts
 from ...moe.layer import Int8Experts
@@ -33,7 +34,10 @@ def _place_experts(
     for number, like in zip("123", (gate, down, *(up or [None])), strict=True):
         weight, scales, bias = (getattr(given, key + number) for key in ("w", "scales", "bias"))
         if weight is not None and not isinstance(weight, QuantizedWeight):
-            weight = QuantizedWeight("int8", weight, scales)  # which keeps writes from a map
+            try:  # so wrapped, codes in a read-only map cannot be written to
+                weight = QuantizedWeight("int8", weight, scales)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name}.w{number} is damaged ({error}); fetch it again") from None
         _check_shape(f"{name}.w{number}", weight, like)
         rows = like[..., 0] if module.has_bias and like is not None else None
         _check_shape(f"{name}.bias{number}", bias, rows)
@@ -45,10 +49,14 @@ def _place_experts(
 
 
 def place(model: Any, weights: Mapping[str, Weight], activation_dtype: torch.dtype | None) -> None:
-    """Each takes the dtype of what it replaces. Plain tensors are copied, since they may be views
-    of a read-only map, to which a write would end the process.
+    """Each takes the dtype of what it replaces, and a tied head follows the embedding.
+
+    Plain tensors are copied, since a write to a view of a read-only map would end the process.
     """
-    modules, slots = dict(model.named_modules()), model.state_dict(keep_vars=True)
+    modules, slots = (
+        dict(model.named_modules(remove_duplicate=False)),
+        model.state_dict(keep_vars=True),
+    )
     for name, weight in weights.items():
         if isinstance(weight, Experts) and name in modules:
             _place_experts(name, modules[name], weight, activation_dtype)
@@ -58,6 +66,9 @@ def place(model: Any, weights: Mapping[str, Weight], activation_dtype: torch.dty
                 f"the checkpoint has {name}, for which a {type(model).__name__} has no place; "
                 "check that its config goes with it"
             )
+        owner, _, key = name.rpartition(".")
+        if isinstance(weight, QuantizedWeight) and isinstance(modules[owner], Conv1D):
+            weight = weight.T
         _check_shape(name, weight, slot := slots[name])
         if is_frozen := isinstance(weight, QuantizedWeight):
             weight = weight.replace(dtype=slot.dtype, activation_dtype=activation_dtype)
@@ -67,5 +78,10 @@ def place(model: Any, weights: Mapping[str, Weight], activation_dtype: torch.dty
             weight = weight.to(slot.dtype, copy=True, memory_format=torch.contiguous_format)
         if isinstance(slot, nn.Parameter):
             weight = nn.Parameter(weight, requires_grad=slot.requires_grad and not is_frozen)
-        owner, _, key = name.rpartition(".")
         setattr(modules[owner], key, _compat.mark_loaded(weight))
+    for target, source in dict(model.all_tied_weights_keys).items():
+        if target in weights:
+            _compat.untie(model, target)
+        elif source in weights:
+            owner, _, key = target.rpartition(".")
+            setattr(modules[owner], key, model.get_parameter(source))

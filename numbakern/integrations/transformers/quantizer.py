@@ -1,6 +1,7 @@
 """The two ways in: transformers' quantiser interface, and `quantize_model`."""
 
 import warnings
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +11,9 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
-from . import checkpoint, completeness, floats, surgery
+from . import checkpoint, completeness, floats, formats, surgery
 from .config import METHOD, Int8Config, already_quantised, method_of
+from .deferred import Deferred
 from .experts import Quantised
 from .selection import Layout, Selection, select, tied_head
 
@@ -69,6 +71,7 @@ class Int8Quantizer(HfQuantizer):
         self.shapes: dict[str, torch.Size] = {}  # of the model's tensors, before loading
         self.resized: set[str] = set()  # those that have another shape in the checkpoint
         self.needs_renaming = False
+        self.deferred: Deferred | None = None
 
     def is_serializable(self) -> bool:
         return True
@@ -89,16 +92,23 @@ class Int8Quantizer(HfQuantizer):
         entries, config = checkpoint.contents(checkpoint_files), self.quantization_config
         if not self.pre_quantized:
             checkpoint.refuse_quantised(entries)
+            vars(config).pop("format_version", None)  # it may have come from another model
+        elif config.format_version == 2:
+            if not entries:
+                raise ValueError("a checkpoint of format 2 is read in place; pass its folder")
+            self.deferred = Deferred(model, Path(checkpoint_files[0]).parent)
         completeness.check_files(model, entries, checkpoint_files or ())
         entries, self.needs_renaming = checkpoint.as_in_model(model, entries)
-        if self.pre_quantized:
+        if self.deferred:
+            checkpoint.check(model, entries)
+        elif self.pre_quantized:
             # A state dict that is passed in memory is not shown to us, so there the config decides.
             saved = checkpoint.saved_selection(model, entries) if entries else select(model, config)
             _warn_if_too_large(model, surgery.weight_names(saved))
             surgery.swap(model, saved, surgery.placeholders, config.activation_dtype)
             if entries:
                 checkpoint.check(model, entries)
-            checkpoint.expect_tripwires(model)
+            checkpoint.expect(model, checkpoint.tripwires(model))
         else:
             self.selection = select(model, config)
             self.awaited = surgery.weight_names(self.selection)
@@ -137,7 +147,9 @@ class Int8Quantizer(HfQuantizer):
             if name.rpartition(".")[0] not in selection:
                 raise ValueError(f"{name} fits the config, but its experts' other weight does not")
         surgery.swap(model, selection, source, self.quantization_config.activation_dtype)
-        self.selection, self.awaited, self.shapes = {}, {}, {}
+        if self.deferred:
+            self.deferred.finish(model, self.quantization_config.activation_dtype)
+        self.selection, self.awaited, self.shapes, self.deferred = {}, {}, {}, None
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         named = (
@@ -147,7 +159,7 @@ class Int8Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return model.state_dict() | checkpoint.tripwires(model), {}
+        return formats.flattened(model) | checkpoint.tripwires(model), {}
 
 
 def quantize_model(model: Model, config: Int8Config | None = None, **options: Any) -> Model:

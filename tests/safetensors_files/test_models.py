@@ -1,0 +1,75 @@
+"""Whole models against the float ones that hold their publishers' decoded weights."""
+
+import pytest
+import torch
+
+from numbakern import QuantizedWeight
+from numbakern.integrations.safetensors import read
+from numbakern.integrations.transformers.assembly import assemble
+from numbakern.moe.experts import Experts
+from tests.safetensors_files.publishers import publish
+from tests.tiny_models import distance, outputs, tiny_model
+
+EVEN = {"intermediate_size": 96}
+RAGGED = {"hidden_size": 160, "moe_intermediate_size": 136}  # a whole FP8 block, and part of one
+MANY = {"num_experts": 12}  # sorted by name, they lie at no regular stride
+CASES = [
+    ("gpt_oss", "mxfp4", EVEN),
+    ("qwen3_moe", "fp8", RAGGED | {"num_local_experts": 12}),
+    ("deepseek_v3", "fp8", RAGGED),
+    ("llama", "W4A16_32", EVEN | {"tie_word_embeddings": True}),
+    ("mixtral", "W4A16_32", EVEN),
+    ("llama", "int8", {}),
+    ("qwen2_moe", "int8", MANY),
+    ("mixtral", "FP8_row for a tensor", {}),
+]
+
+
+@pytest.mark.parametrize(("family", "scheme", "sizes"), CASES)
+def test_a_model_computes_what_its_decoded_weights_do(tmp_path, family, scheme, sizes):
+    floats, routing = publish(tiny_model(family, **sizes), scheme, tmp_path), {}
+    config, generation, tensors = read(tmp_path)
+    assert not hasattr(config, "quantization_config")
+    model = assemble(config, tensors, generation, dtype=torch.float32, activation_dtype=torch.int16)
+    expected = outputs(floats, routing)
+    # 16-bit activations err by about 2**-15 in each product, and a wrong weight by far more.
+    assert distance(outputs(model, routing), expected) < 5e-4
+
+
+def test_w8a8_asks_for_eight_bit_activations(tmp_path):
+    publish(tiny_model("mixtral", layers=1), "int8", tmp_path)
+    tensors = read(tmp_path).tensors
+    assert tensors["model.layers.0.self_attn.q_proj.weight"].activation_dtype is torch.int8
+    assert tensors["model.layers.0.mlp.experts"].w1.activation_dtype is torch.int8
+
+
+@pytest.mark.parametrize(("experts", "parts"), [(8, 1), (12, 12)])
+def test_matrices_stay_in_the_file_and_the_rest_is_copied(tmp_path, experts, parts):
+    publish(tiny_model("mixtral", layers=1, num_local_experts=experts), "fp8", tmp_path)
+    size, tensors = (tmp_path / "model.safetensors").stat().st_size, read(tmp_path).tensors
+    assert len(tensors["model.layers.0.mlp.experts"].w1.stored.codes) == parts
+    for name, value in tensors.items():
+        if "norm" in name or name.endswith("gate.weight"):
+            assert type(value) is torch.Tensor
+            assert value.untyped_storage().nbytes() == value.nbytes
+            continue
+        for weight in value[:3] if isinstance(value, Experts) else [value]:
+            assert isinstance(weight, QuantizedWeight)
+            assert {part.untyped_storage().nbytes() for part in weight.stored.codes} == {size}
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+def test_fused_float_experts_are_split(tmp_path, family):
+    model = tiny_model(family, layers=1)
+    model.save_pretrained(tmp_path)
+    [(name, experts)] = [
+        item for item in read(tmp_path).tensors.items() if type(item[1]) is Experts
+    ]
+    module = model.get_submodule(name)
+    if family == "gpt_oss":
+        both, down = module.gate_up_proj.mT, module.down_proj.mT
+        gate, up = both[:, ::2], both[:, 1::2]
+    else:
+        (gate, up), down = module.gate_up_proj.chunk(2, 1), module.down_proj
+    for weight, expected in zip(experts[:3], (gate, down, up), strict=True):
+        assert torch.equal(weight.dequantize(), expected)

@@ -4,8 +4,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.core_model_loading import Transpose, WeightConverter
 
-from numbakern.integrations.safetensors import read, recognises
+from numbakern.integrations.safetensors import names, read, recognises
 from numbakern.integrations.transformers import Int8Config
 from tests.safetensors_files.publishers import publish
 from tests.tiny_models import edit_config, edit_tensors, tiny_model
@@ -100,3 +101,10 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, shift):
     edit_tensors(folder, {"lm_head.weight": embedding + shift})
     config, _, tensors = read(folder)
     assert config.tie_word_embeddings == ("lm_head.weight" not in tensors) == (not shift)
+
+
+def test_a_tensor_that_transformers_would_rearrange_is_refused(folder, monkeypatch):
+    transposing = WeightConverter("embed_tokens.weight", "embed_tokens.weight", [Transpose()])
+    monkeypatch.setattr(names, "get_model_conversion_mapping", lambda model: [transposing])
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight must be rearranged"):
+        read(folder)

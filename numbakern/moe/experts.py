@@ -51,7 +51,7 @@ def flatten(experts: Experts) -> tuple[tuple[Any, ...], str]:
     """
     if QuantizedWeight not in map(type, experts[:3]):
         return experts, ALL_INT8
-    tensors, formats, others = list(experts), ALL_INT8.split(), []
+    tensors, formats, others = list(experts), ["int8"] * 3, []
     for i, weight in enumerate(experts[:3]):
         if isinstance(weight, QuantizedWeight):
             if weight.is_transposed or experts[3 + i] is not None:

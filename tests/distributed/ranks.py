@@ -186,7 +186,10 @@ def check_sharded_formats():
     rest = [None] * 3 + [torch.randn(shape[:2]) for shape in shapes.values()]
     layer = shard_experts(Int8Experts(Experts(*weights, *rest), activation_dtype=torch.int16))
     assert layer.w1.shape[1] == layer.w2.shape[2] == (64 if (RANK, RANKS) == (1, 2) else 32)
-    x, routes = torch.randn(5, 256, requires_grad=True), (torch.randint(3, (5, 2)), torch.rand(5, 2))
+    x, routes = (
+        torch.randn(5, 256, requires_grad=True),
+        (torch.randint(3, (5, 2)), torch.rand(5, 2)),
+    )
     y, expected = layer.weighted_sum(x, *routes), experts(x, *routes, Experts(*exact, *rest))
     assert worst_error(y, expected) < 2e-4
     grad, expected_grad = (torch.autograd.grad(out.sum(), x)[0] for out in (y, expected))

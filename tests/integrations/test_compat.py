@@ -74,7 +74,7 @@ def test_peft_has_what_we_wrap_and_a_loss_is_announced(monkeypatch):
     config = peft.LoraConfig(target_modules=["w2"])
     _compat.resolve_targets(config, tiny_model("mixtral"))
     assert config.target_parameters == {"down_proj"}
-    unchanged = [lambda function: function] * 3
+    unchanged = [lambda function: function] * 4
     _compat.wrap_in_peft(*unchanged)
     monkeypatch.delattr(peft.utils, "ModulesToSaveWrapper")
     with pytest.warns(UserWarning, match="no utils.ModulesToSaveWrapper.update"):

@@ -22,6 +22,7 @@ _IN_PEFT = (
     ("tuners.tuners_utils.BaseTuner", "inject_adapter"),
     ("utils.ModulesToSaveWrapper", "update"),
     ("peft_model", "load_peft_weights"),
+    ("peft_model", "get_peft_model_state_dict"),
 )
 
 
@@ -181,7 +182,7 @@ def _warn_of_peft(name: str) -> None:
 
 
 def wrap_in_peft(*decorators: Callable[[Any], Any]) -> None:
-    """Wrap the functions that inject an adapter, copy a module to save, and read an adapter."""
+    """Wrap the functions that inject an adapter, copy a module to save, and read and write one."""
     try:
         peft = importlib.import_module("peft")
     except ImportError:  # then nothing can use it

@@ -1,6 +1,6 @@
 """PEFT on a quantised model. It looks for parameters, and so would pass over codes in silence.
 
-PEFT has no hook for that. If it is installed, three of its functions are wrapped here, and they
+PEFT has no hook for that. If it is installed, four of its functions are wrapped here, and they
 behave as before for a model without int8 modules.
 """
 
@@ -110,4 +110,15 @@ def _reading_codes(load: Any) -> Any:
     return load_weights
 
 
-_compat.wrap_in_peft(_checking_targets, _saving_floats, _reading_codes)
+def _leaving_out_frozen(collect: Any) -> Any:
+    """PEFT saves an adapted head or embedding too, in case it was resized. These cannot be."""
+
+    @wraps(collect)
+    def state_dict(*args: Any, **kwargs: Any) -> Any:
+        state = collect(*args, **kwargs)
+        return {key: t for key, t in state.items() if not isinstance(t, QuantizedWeight)}
+
+    return state_dict
+
+
+_compat.wrap_in_peft(_checking_targets, _saving_floats, _reading_codes, _leaving_out_frozen)

@@ -109,6 +109,10 @@ def saved_selection(model: Any, entries: dict[str, Entry]) -> Selection:
     return selection
 
 
+def count_orders(weight: QuantizedWeight) -> int:
+    return (weight.row_order is not None) + (weight.column_order is not None)
+
+
 def tripwires(model: nn.Module) -> dict[str, Tensor]:
     """One number under the name of each float weight that is gone.
 
@@ -125,8 +129,13 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
                     "this rank holds only a slice of the experts; save before sharding"
                 )
             keys.append(f"{name.removesuffix('.int8')}.down_proj")
-    keys += [name for name, p in model.named_parameters() if isinstance(p, QuantizedWeight)]
-    return {key: torch.zeros(1, dtype=torch.int8, device="cpu") for key in keys}
+    # Each counts its weight's orders, so that the loss of one is noticed.
+    values = dict.fromkeys(keys, 0) | {
+        name: count_orders(param)
+        for name, param in model.named_parameters()
+        if isinstance(param, QuantizedWeight)
+    }
+    return {key: torch.tensor([n], dtype=torch.int8, device="cpu") for key, n in values.items()}
 
 
 def expect(model: Any, keys: Iterable[str]) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ...moe.experts import Experts
 from ...quantized.tensor import QuantizedWeight
+from .checkpoint import count_orders
 from .placing import Weight
 
-PART = re.compile(r"(.*)\.(\w+)\.((?:codes|scales)\d+|row_order|column_order)")
+PART = re.compile(r"(.*\.(?:weight|w\d))\.(\w+)\.((?:codes|scales)\d+|row_order|column_order)")
 OF_EXPERTS = re.compile(rf"(.*)\.int8\.({'|'.join(Experts._fields)})")
 
 
@@ -52,7 +53,10 @@ def gathered(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
             parts[f"{owner}.weight", "int8"][f"{last}0"] = tensor
         else:
             weights[key] = tensor
-    weights |= {name: _weight(name, format, found) for (name, format), found in parts.items()}
+    for (name, format), found in parts.items():
+        tripwire, weights[name] = weights.get(name), _weight(name, format, found)
+        if tripwire is not None and tripwire.tolist() != [count_orders(weights[name])]:
+            raise ValueError(f"{name} lacks its row or column order; fetch or save the model again")
     for name in {match[1] for match in map(OF_EXPERTS.fullmatch, weights) if match}:
         weights[name] = Experts(*(weights.pop(f"{name}.int8.{k}", None) for k in Experts._fields))
         weights.pop(f"{name}.down_proj", None)  # its tripwire

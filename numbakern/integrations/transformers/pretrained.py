@@ -9,7 +9,7 @@ import transformers
 
 from ...runtime.machine import memory_bytes
 from .. import safetensors
-from ..safetensors.files import mapped
+from ..safetensors.schemes import read_scheme
 from . import checkpoint, completeness, folders, formats
 from .assembly import assemble
 from .config import METHOD, Int8Config, already_quantised, method_of
@@ -86,10 +86,11 @@ def read_model(
         # Version 1 keeps its plain, writable codes for as long as the system will map them so.
         if ours.format_version == 1 and not _exceeds_memory(folder):
             return _through_transformers(name, ours, dtype, hub)
-        tensors, generation_config = formats.gathered(mapped(folder)), None
+        tensors, generation_config = formats.gathered(safetensors.mapped(folder)), None
         if (folder / "generation_config.json").is_file():
             generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    elif method not in ("gptq", "awq") and safetensors.recognises(config.to_dict()):
+    elif safetensors.recognises(fields := config.to_dict()):
+        read_scheme(fields)  # which refuses a method before its weights are fetched
         config, generation_config, tensors = safetensors.read(_folder(name, hub))
     else:
         raise already_quantised(str(method))

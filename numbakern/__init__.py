@@ -2,6 +2,7 @@
 
 from . import arrays, decoder, moe, optim
 from ._version import __version__ as __version__
+from .integrations.loading import load
 from .quantized.linear import Int8Linear
 from .quantized.tensor import QuantizedWeight
 from .runtime.threads import get_backend, set_backend
@@ -12,6 +13,7 @@ __all__ = [
     "arrays",
     "decoder",
     "get_backend",
+    "load",
     "moe",
     "optim",
     "set_backend",

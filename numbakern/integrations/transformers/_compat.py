@@ -6,6 +6,7 @@ its subclasses stay in `quantizer.py`.
 
 import copy
 import importlib
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -14,17 +15,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import initialization
 
-__all__ = ["tree_leaves", "tree_map_only"]
-
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _LOADED = "_is_hf_initialized"
 _IN_PEFT = (
     ("tuners.tuners_utils.BaseTuner", "inject_adapter"),
     ("utils.ModulesToSaveWrapper", "update"),
     ("peft_model", "load_peft_weights"),
+    ("peft_model", "get_peft_model_state_dict"),
 )
 
 
@@ -33,19 +31,6 @@ def moved(name: str) -> RuntimeError:
         f"transformers {transformers.__version__} no longer has {name}, which numbakern needs; "
         "upgrade numbakern, or install an older transformers"
     )
-
-
-def wrapper_tensor(kind: type[Tensor], like: Tensor, dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=dtype, device=like.device
-    )
-
-
-def written(operator: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments of a call that the operator writes to."""
-    declared = operator._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return [given.get(argument.name) for argument in declared if argument.is_write]
 
 
 def mark_loaded(tensor: Tensor) -> Tensor:
@@ -91,6 +76,33 @@ def kept_in_float32(model: Any) -> set[str]:
         for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
         for pattern in _setting(module, name)
     }
+
+
+def widen_what_needs_float32(model: Any, dtype: torch.dtype) -> None:
+    """Give an empty model the dtypes that `from_pretrained` would."""
+    patterns = set(_setting(model, "_keep_in_fp32_modules_strict"))
+    if dtype is torch.float16:
+        patterns.update(_setting(model, "_keep_in_fp32_modules"))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(
+            re.search(p.replace("*", ".*"), name) for p in patterns
+        ):
+            tensor.data = tensor.data.float()
+
+
+def compute_buffers(model: Any) -> None:
+    """Fill those of an empty model that no checkpoint holds, such as rotary frequencies."""
+    saved = model.state_dict(keep_vars=True)
+    for prefix, module in model.named_modules():
+        buffers = dict(module.named_buffers(prefix, recurse=False))
+        if not (names := buffers.keys() - saved.keys()):
+            continue
+        for name in names:
+            setattr(module, name.rpartition(".")[2], torch.zeros_like(buffers[name], device="cpu"))
+        while not isinstance(owner := model.get_submodule(prefix), transformers.PreTrainedModel):
+            prefix = prefix.rpartition(".")[0]
+        with torch.no_grad():
+            _setting(owner, "_init_weights")(module)
 
 
 def never_saved(model: Any) -> Iterable[str]:
@@ -170,7 +182,7 @@ def _warn_of_peft(name: str) -> None:
 
 
 def wrap_in_peft(*decorators: Callable[[Any], Any]) -> None:
-    """Wrap the functions that inject an adapter, copy a module to save, and read an adapter."""
+    """Wrap the functions that inject an adapter, copy a module to save, and read and write one."""
     try:
         peft = importlib.import_module("peft")
     except ImportError:  # then nothing can use it

@@ -1,8 +1,14 @@
-"""The MoE layer as llama.cpp computes it: a ggml graph over Q8_0 weights, router included."""
+"""The MoE layer as llama.cpp computes it: a ggml graph, router included.
+
+GGML_LIBRARY may name another build of libggml-cpu.so, such as one for AVX2 alone.
+"""
 
 import ctypes
+import os
+import weakref
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +18,7 @@ from torch import Tensor
 from numbakern.speedtest.timing import Skip
 
 F32, Q8_0 = 0, 8
+_EXTRA_AT = 320  # bytes into a ggml_tensor: what its buffer keeps for it
 _WORD = ctypes.c_int64  # every argument that we pass is a pointer or an integer
 
 
@@ -27,7 +34,8 @@ class _Plan(ctypes.Structure):
 def _library() -> ctypes.CDLL:
     if not (package := find_spec("llama_cpp")):
         raise Skip("llama-cpp-python is not installed")
-    library = ctypes.CDLL(str(Path(package.origin).with_name("lib") / "libggml-cpu.so"))
+    native = Path(package.origin).with_name("lib") / "libggml-cpu.so"
+    library = ctypes.CDLL(os.environ.get("GGML_LIBRARY") or str(native))
     library.ggml_cpu_init()
     library.ggml_init.restype, library.ggml_graph_plan.restype = _WORD, _Plan
     return library
@@ -40,10 +48,10 @@ def _call(name: str, *arguments: int) -> int:
 
 
 class _Context:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, holds_data: bool = True) -> None:
         self.memory = torch.empty(size + (4 << 20), dtype=torch.uint8)
         self.address = _library().ggml_init(
-            _Parameters(len(self.memory), self.memory.data_ptr(), False)
+            _Parameters(len(self.memory), self.memory.data_ptr(), not holds_data)
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -63,11 +71,49 @@ def _q8_0(context: _Context, codes: Tensor, scales: Tensor) -> int:
     return tensor
 
 
-def layer(ours: Any) -> Any:
+def _repacking_buffer_type() -> int:
+    registry, name = _call("backend_cpu_reg"), ctypes.c_char_p(b"ggml_backend_dev_get_extra_bufts")
+    address = _call(
+        "backend_reg_get_proc_address", registry, ctypes.cast(name, ctypes.c_void_p).value
+    )
+    kinds = ctypes.CFUNCTYPE(ctypes.POINTER(_WORD), _WORD)(address)(
+        _call("backend_reg_dev_get", registry, 0)
+    )
+    for kind in takewhile(bool, kinds):
+        if b"REPACK" in ctypes.string_at(_call("backend_buft_name", kind)):
+            return kind
+    raise Skip("this build does not repack")
+
+
+def _blocks(context: _Context, weights: list[Any], repacks: bool) -> list[int]:
+    """Copies of `QuantizedWeight`s in GGUF's own types."""
+    from gguf import GGMLQuantizationType
+
+    kinds = [GGMLQuantizationType[weight.stored.format.name] for weight in weights]
+    tensors = [
+        context.new_tensor_3d(k, *reversed(w.shape)) for k, w in zip(kinds, weights, strict=True)
+    ]
+    kind = _repacking_buffer_type() if repacks else _call("backend_cpu_buffer_type")
+    buffer = context.backend_alloc_ctx_tensors_from_buft(kind)
+    weakref.finalize(context, _call, "backend_buffer_free", buffer)
+    for tensor, weight in zip(tensors, weights, strict=True):
+        if repacks and not _WORD.from_address(tensor + _EXTRA_AT).value:
+            raise Skip("ggml does not repack this type on this CPU")
+        (codes,) = weight.stored.codes
+        _call("backend_tensor_set", tensor, codes.data_ptr(), 0, codes.nbytes)
+    return tensors
+
+
+def layer(ours: Any, repacks: bool = False) -> Any:
+    """Our int8 weights become Q8_0, and any other format stays as it is."""
     experts, chosen = ours.cond_ffn.tensors(), ours.num_activated_experts
-    count, inner, dim = experts.w1.shape
-    weights = _Context(3 * experts.w1.numel() * 34 // 32 + 4 * count * dim)
-    w1, w2, w3 = (_q8_0(weights, *pair) for pair in zip(experts[:3], experts[3:6], strict=True))
+    (count, inner, dim), is_int8 = experts.w1.shape, experts.scales1 is not None
+    weights = _Context(is_int8 * 3 * experts.w1.numel() * 34 // 32 + 4 * count * dim)
+    if is_int8:
+        w1, w2, w3 = (_q8_0(weights, *pair) for pair in zip(experts[:3], experts[3:6], strict=True))
+    else:
+        weights.blocks = _Context(0, holds_data=False)
+        w1, w2, w3 = _blocks(weights.blocks, experts[:3], repacks)
     gate = weights.new_tensor_2d(F32, dim, count)
     weights.view(gate, torch.float32).copy_(ours.gate.weight.flatten())
     graphs: dict[int, Any] = {}

@@ -47,6 +47,7 @@ class Workload:
 
     layers: list[Any]
     dim: int
+    dtype = torch.bfloat16  # of the inputs
 
     def __init__(self) -> None:
         self._built: dict[Any, list[Forward]] = {}
@@ -55,7 +56,7 @@ class Workload:
         self.expected = cache(self._expected)
 
     def _inputs(self, tokens: int) -> list[Tensor]:
-        return list(torch.randn(max(97 // tokens, 1), tokens, self.dim, dtype=torch.bfloat16))
+        return list(torch.randn(max(97 // tokens, 1), tokens, self.dim, dtype=self.dtype))
 
     def _expected(self, tokens: int) -> Tensor:
         raise NotImplementedError

@@ -58,7 +58,7 @@ def _check_modules(model: Any) -> None:
                 raise Unsupported(f"{where} has the unknown child {min(extra)}")
         elif kind not in _OURS and kind.__name__ not in _ACTIVATIONS:
             raise Unsupported(f"{where} is a {kind.__name__}, which the decoder does not know")
-        if module.training:
+        if module.training and kind in known:  # where dropout and jitter are
             raise Unsupported(f"{where} is in training mode; call model.eval()")
         if name and is_hooked(module):
             raise Unsupported(f"{where} has a hook, or a forward of its own")
@@ -112,8 +112,7 @@ def _mixture(module: Any) -> Mixture:
         raise Unsupported("the experts are sharded" if held else "some experts are not quantised")
     w = held.tensors()
     gate, down, up = (
-        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i])
-        for i in range(3)
+        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i]) for i in range(3)
     )
     is_shared = hasattr(module, "shared_expert")
     return Mixture(

@@ -1,0 +1,93 @@
+"""llama.cpp through its C interface, at each of the settings that can be its fastest.
+
+Set GGUF to Granite as a bf16 file, made by `convert_hf_to_gguf.py` from llama-cpp-python's source
+archive. The other types are made beside it. Without it, this peer is shown as skipped.
+"""
+
+import ctypes
+import os
+import weakref
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from numbakern.speedtest.timing import Skip
+
+SETTINGS = {
+    f"llama.cpp, {'repacked' if repacks else 'plain'}{', flash' * flash}": (repacks, flash)
+    for repacks, flash in product((True, False), repeat=2)
+}
+_quiet = []
+
+
+def _library():
+    import llama_cpp
+
+    if not _quiet:
+        _quiet.append(llama_cpp.llama_log_callback(lambda *_: None))
+        llama_cpp.llama_log_set(_quiet[0], None)
+        llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+def granite(kind):
+    if not (source := os.environ.get("GGUF")):
+        raise Skip("GGUF is not set")
+    if not (path := Path(source).with_suffix(f".{kind}.gguf")).exists():
+        c = _library()
+        parameters = c.llama_model_quantize_default_params()
+        parameters.ftype = getattr(c, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        c.llama_model_quantize(source.encode(), bytes(path), ctypes.byref(parameters))
+    return path
+
+
+class Llama:
+    """A context for `sequences` of up to `room` tokens each."""
+
+    def __init__(self, path, room, repacks=True, flash=True, sequences=1):
+        c = self.c = _library()
+        loading, running = c.llama_model_default_params(), c.llama_context_default_params()
+        loading.use_extra_bufts, running.flash_attn_type = repacks, int(flash)
+        running.n_ctx, running.n_seq_max = room * sequences, sequences
+        running.n_threads = running.n_threads_batch = torch.get_num_threads()
+        model = c.llama_model_load_from_file(bytes(path), loading)
+        self.context, self.length = c.llama_init_from_model(model, running), 0
+        self.vocabulary = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
+        self.batch = c.llama_batch_init(running.n_batch, 0, 1)
+        weakref.finalize(
+            self, lambda context=self.context: (c.llama_free(context), c.llama_model_free(model))
+        )
+
+    def clear(self):
+        self.c.llama_memory_clear(self.c.llama_get_memory(self.context), False)
+        self.length = 0
+
+    def feed(self, rows, keeps_all=False):
+        """Lists of up to 2,048 tokens in all. Returns the logits of each one's last, or of all."""
+        batch, places = self.batch, list(product(range(len(rows)), range(len(rows[0]))))
+        batch.n_tokens = len(places)
+        for i, (sequence, place) in enumerate(places):
+            batch.token[i], batch.pos[i] = rows[sequence][place], self.length + place
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+            batch.logits[i] = keeps_all or place == len(rows[0]) - 1
+        if self.c.llama_decode(self.context, batch):
+            raise RuntimeError("llama.cpp could not decode")
+        self.length += len(rows[0])
+        shape = len(places) if keeps_all else len(rows), self.vocabulary
+        return np.ctypeslib.as_array(self.c.llama_get_logits(self.context), shape)
+
+    def generate(self, rows, new_tokens):
+        for _ in range(new_tokens):
+            rows = self.feed(rows).argmax(1)[:, None].tolist()
+
+    def save(self):
+        room = (ctypes.c_uint8 * self.c.llama_state_seq_get_size(self.context, 0))()
+        self.c.llama_state_seq_get_data(self.context, room, len(room), 0)
+        return room, self.length
+
+    def restore(self, state):
+        room, self.length = state
+        if not self.c.llama_state_seq_set_data(self.context, room, len(room), 0):
+            raise RuntimeError("llama.cpp could not restore its cache")

@@ -14,6 +14,8 @@ from ._compat import global_compiler_lock as _lock
 from .identity import digest
 from .target import HOST, TARGET, runs_here
 
+listeners: list[Callable[[str], None]] = []  # told a function's name before it compiles
+
 if hasattr(os, "register_at_fork"):  # or a child could inherit a compiler that is half way through
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -51,6 +53,8 @@ class Native:
     def _object_code(self, symbol: str) -> bytes:
         code = disk.read(symbol)
         if code is None:
+            for listener in listeners:
+                listener(self.function.__name__)
             code = compiler.object_code(self.function, self.parameters, symbol)
             disk.write(symbol, code)
         return code

@@ -1,0 +1,62 @@
+"""Serve one model on OpenAI's chat and completions routes."""
+
+import argparse
+import socket
+import sys
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from . import compiling, loading, sampling
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 65535")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    parser.add_argument(
+        "--port", type=_port, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)  # type: ignore[arg-type]
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on --host {host} --port {port}: {error.strerror}; choose another"
+        ) from None
+
+
+def _model(arguments: argparse.Namespace) -> Any:
+    """What the server uses of a model, with our sampler. This runs in the model's process."""
+    model = loading.model(arguments)
+    generate = partial(sampling.generate, model, return_dict_in_generate=False)
+    with compiling.shown():
+        generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
+    return SimpleNamespace(config=model.config, device=model.device, generate=generate)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..integrations.serving import Served, serve
+
+    config, tokenizer = loading.config(arguments), loading.tokenizer(arguments)
+    served = Served(
+        name=arguments.model,
+        config=config,
+        tokenizer=tokenizer,
+        positions=loading.positions(config),
+        load=partial(_model, arguments),
+    )
+    with _listen(arguments.host, arguments.port) as listener:  # first, since loading takes long
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        serve(served, listener, partial(print, f"serving {served.name} at {url}", file=sys.stderr))

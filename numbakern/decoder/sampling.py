@@ -1,0 +1,352 @@
+"""Drawing the next token, from the distribution that transformers' processors give.
+
+    scores = logits, with those of the tokens seen so far lowered by the repetition penalty
+    keep the top_k highest scores, and any that tie with the last of them
+    weights = exp((scores - max(scores)) / temperature)
+    keep the fewest highest scores that hold top_p of the weight; in a tie, the later tokens
+    keep the weights of at least min_p, and draw in proportion to them
+
+Nothing is sorted. A cut-off is found by bisection: a few vector passes over all the scores, and
+the remaining ones over the few that are still in question.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..codegen import (
+    FLOAT32,
+    FLOAT64,
+    LANES,
+    Doubles,
+    Integers,
+    Late,
+    Singles,
+    Vector,
+    convert,
+    copy,
+    exists,
+    exp,
+    fill,
+    inline,
+    kernel,
+    load,
+    maximum,
+    stack,
+    store,
+    total,
+    where,
+)
+from ..runtime.program import Program, Runner
+
+_LOWEST = float(np.finfo(np.float32).min)
+_WIDE_PASSES = 6  # after these, about one vector in ten holds a score that is still in question
+_ALL_PASSES = 512  # more than it takes to halve float32's range down to one number
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose a token. The defaults draw from the model's own distribution."""
+
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high, wanted in (
+            ("temperature", Real, 0, -_LOWEST, "a number from 0 up"),
+            ("top_k", Integral, 0, math.inf, "a whole number from 0 up"),
+            ("top_p", Real, 0, 1, "a number from 0 to 1"),
+            ("min_p", Real, 0, 1, "a number from 0 to 1"),
+            ("repetition_penalty", Real, 1e-30, 1e30, "a number above 0"),
+        ):
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and low <= float(value) <= high):
+                raise ValueError(f"{name} is {value!r}; give {wanted}")
+
+
+class Pool(NamedTuple):
+    """Candidates, filled up to whole vectors with scores of -inf."""
+
+    scores: Singles
+    weights: Singles
+    places: Integers  # where each lay in the pool that it was gathered from
+
+
+class DrawJob(NamedTuple):
+    logits: Singles  # [vocabulary]
+    seen: Integers  # [numbers[0]]
+    numbers: Doubles  # of this call: how many were seen, and a draw from [0, 1); then the token
+    shares: Singles  # [vocabulary] of zeros, for the weights that are kept, or null
+    settings: Doubles  # temperature, top_p, min_p, repetition_penalty
+    top_k: int
+    vocabulary: int
+    every: Pool
+    best: Pool  # what top-k keeps
+    near: Pool  # the scores close to a cut-off
+
+
+@inline
+def _largest(values: Vector) -> float:
+    lanes = stack(FLOAT32, LANES)
+    store(lanes, values)
+    result = lanes[0]
+    for lane in range(1, LANES):
+        result = max(result, lanes[lane])
+    return result
+
+
+@inline
+def _pad(pool: Pool, count: int) -> None:
+    store(pool.scores + count, fill(-math.inf, FLOAT32))
+
+
+@inline
+def _score(job: DrawJob) -> float:
+    """Fill the first pool. Returns its highest score, or NaN if it holds one."""
+    scores, penalty = job.every.scores, np.float32(job.settings[3])
+    copy(scores, job.logits, job.vocabulary)
+    _pad(job.every, job.vocabulary)
+    for i in range(int(job.numbers[0])):
+        token = job.seen[i]
+        logit = job.logits[token]
+        scores[token] = logit * penalty if logit < 0 else logit / penalty
+    top = fill(-math.inf, FLOAT32)
+    for i in range(0, job.vocabulary, LANES):
+        top = maximum(top, load(scores + i))
+    return math.nan if total(where(top != top, fill(1.0, FLOAT32), 0.0)) else _largest(top)
+
+
+@inline
+def _gather(source: Pool, count: int, low: float, high: float, target: Pool) -> int:
+    """Copy the candidates that score from `low` to `high`, in order. Returns their number."""
+    found, one = 0, fill(1.0, FLOAT32)
+    for start in range(0, count, LANES):
+        scores = load(source.scores + start)
+        if total(where(scores >= low, where(scores <= high, one, 0.0), 0.0)):
+            for i in range(start, start + LANES):
+                score = source.scores[i]
+                target.scores[found], target.places[found] = score, i
+                found += (low <= score) & (score <= high)  # no branch to mispredict
+    _pad(target, found)
+    return found
+
+
+@inline
+def _bisect(
+    pool: Pool, count: int, weighted: bool, wanted: float, low: float, high: float, passes: int
+) -> tuple[float, float, float]:
+    """Narrow [low, high] to the score at which the amount, summed from the top, reaches `wanted`.
+
+    A candidate's amount is its weight, or 1. Returns the bounds, and the amount above `high`.
+    Each bound moves to a score that occurs, so ties and outliers cost no further passes.
+    """
+    above = 0.0
+    for _ in range(passes):
+        if low >= high:
+            break
+        middle = float(np.float32((low + high) / 2))
+        middle = middle if middle > low else high
+        sums = fill(0.0, FLOAT64)
+        over, under = fill(math.inf, FLOAT32), fill(-math.inf, FLOAT32)
+        for i in range(0, count, LANES):
+            scores = load(pool.scores + i)
+            amounts = load(pool.weights + i) if weighted else fill(1.0, FLOAT32)
+            is_over = scores >= middle
+            sums += convert(where(is_over, amounts, 0.0), FLOAT64)
+            over = where(is_over, where(scores < over, scores, over), over)
+            under = where(is_over, under, where(scores > under, scores, under))
+        if total(sums) >= wanted:
+            low = -_largest(0.0 - over)
+        else:
+            high, above = _largest(under), total(sums)
+    return low, high, above
+
+
+@inline
+def _keep_top_k(job: DrawJob, top: float) -> int:
+    """Fill `job.best`, and return its size."""
+    every, near, count, wanted = job.every, job.near, job.vocabulary, float(job.top_k)
+    low, high, _ = _bisect(every, count, False, wanted, _LOWEST, top, _WIDE_PASSES)
+    count = _gather(every, count, low, top, near)
+    low, _, _ = _bisect(near, count, False, wanted, low, high, _ALL_PASSES)
+    count = _gather(near, count, low, top, job.best)
+    for i in range(count):
+        job.best.places[i] = near.places[job.best.places[i]]
+    return count
+
+
+@inline
+def _weigh(pool: Pool, count: int, top: float, temperature: float) -> float:
+    """Fill the weights, and return their sum."""
+    scale, sums = min(max(1 / temperature, 1e-37), 1e38), fill(0.0, FLOAT64)
+    for i in range(0, count, LANES):
+        weights = exp((load(pool.scores + i) - top) * scale)
+        store(pool.weights + i, weights)
+        sums += convert(weights, FLOAT64)
+    return total(sums)
+
+
+@inline
+def _top_p_floor(pool: Pool, count: int, top: float, wanted: float, near: Pool) -> float:
+    """The lowest score that is kept. Ties with it that are not needed lose their weight."""
+    low, high, above = _bisect(pool, count, True, wanted, _LOWEST, top, _WIDE_PASSES)
+    count = _gather(pool, count, low, high, near)
+    store(near.weights + count, fill(0.0, FLOAT32))
+    for i in range(count):
+        near.weights[i] = pool.weights[near.places[i]]
+    low, _, more = _bisect(near, count, True, wanted - above, low, high, _ALL_PASSES)
+    held = above + more
+    for i in range(count - 1, -1, -1):
+        if near.scores[i] == low:
+            if held > 0 and held >= wanted:
+                pool.weights[near.places[i]] = 0.0
+            held += near.weights[i]
+    return low
+
+
+@inline
+def _pick(pool: Pool, count: int, floor: float, min_p: float, chance: float) -> int:
+    """Drop what is below `floor` or `min_p`, and find the candidate on whom `chance` falls."""
+    sums = fill(0.0, FLOAT64)
+    for i in range(0, count, LANES):
+        weights = where(load(pool.scores + i) >= floor, load(pool.weights + i), 0.0)
+        weights = where(weights >= min_p, weights, 0.0)
+        store(pool.weights + i, weights)
+        sums += convert(weights, FLOAT64)
+    # Rounding can leave a little over at the end, which goes to the last that has any weight.
+    left, start, before = chance * total(sums), 0, 0.0
+    for i in range(0, count, LANES):
+        if left < 0:
+            break
+        mass = total(convert(load(pool.weights + i), FLOAT64))
+        if mass > 0:
+            start, before, left = i, left, left - mass
+    chosen = start
+    for i in range(start, start + LANES):
+        if before >= 0 and pool.weights[i] > 0:
+            chosen, before = i, before - pool.weights[i]
+    return chosen
+
+
+@kernel
+def draw_kernel(job: DrawJob, _: int) -> int:
+    """Returns 1 if the scores describe no distribution."""
+    temperature, top_p, min_p = job.settings[0], job.settings[1], job.settings[2]
+    top = _score(job)
+    if not _LOWEST <= top <= -_LOWEST:
+        return 1
+    pool, count, floor = job.every, job.vocabulary, _LOWEST
+    if temperature == 0:
+        _gather(job.every, count, top, top, job.best)
+        pool, count, temperature = job.best, 1, 1.0
+        _pad(pool, count)
+    elif 0 < job.top_k < count:
+        pool, count = job.best, _keep_top_k(job, top)
+    mass = _weigh(pool, count, top, temperature)
+    if top_p < 1:
+        floor = _top_p_floor(pool, count, top, top_p * mass, job.near)
+    chosen = _pick(pool, count, floor, min_p, job.numbers[1])
+    job.numbers[2] = pool.places[chosen] if exists(pool.places) else chosen
+    if exists(job.shares):
+        for i in range(count):
+            job.shares[pool.places[i] if exists(pool.places) else i] = pool.weights[i]
+    return 0
+
+
+@lru_cache(maxsize=16)
+def _program(vocabulary: int, top_k: int) -> Runner:
+    program, size = Program(), vocabulary + 2 * LANES
+
+    def pool(places: Late | int) -> Pool:
+        return Pool(scores=program.room(4 * size), weights=program.room(4 * size), places=places)
+
+    logits, seen, numbers, shares, settings = program.arguments(5)
+    job = DrawJob(
+        logits=logits,
+        seen=seen,
+        numbers=numbers,
+        shares=shares,
+        settings=settings,
+        top_k=top_k,
+        vocabulary=vocabulary,
+        every=pool(0),
+        best=pool(program.room(8 * size)),
+        near=pool(program.room(8 * size)),
+    )
+    program.add(draw_kernel, job, 1)
+    return program.finish(0)
+
+
+def _check(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], wanted: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; give a tensor")
+    if value.dim() != 1 or value.dtype not in dtypes or not value.is_cpu:
+        raise ValueError(
+            f"{name} is {list(value.shape)} of {value.dtype} on {value.device}; "
+            f"give one row of {wanted} on the CPU"
+        )
+
+
+def _draw(
+    logits: Tensor, sampling: Sampling, seen: Tensor | None, chance: float, with_shares: bool
+) -> tuple[int, Tensor]:
+    _check("logits", logits, (torch.float32, torch.bfloat16, torch.float16), "floats up to 32 bits")
+    if not (vocabulary := logits.numel()):
+        raise ValueError("logits is empty; give a score for each token")
+    values, tokens = np.ascontiguousarray(logits.float().numpy(force=True)), np.empty(0, np.int64)
+    if seen is not None and sampling.repetition_penalty != 1:
+        _check("seen", seen, (torch.int64, torch.int32), "token ids")
+        tokens = seen.numpy().astype(np.int64)  # a copy, which cannot change after the check
+        if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+            raise ValueError(f"seen has token {unknown[0]}, but there are {vocabulary} logits")
+    numbers = np.array([tokens.size, chance, 0], np.float64)
+    settings = np.array(
+        [sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty],
+        np.float64,
+    )
+    shares = np.zeros(vocabulary if with_shares else 0, np.float32)
+    if _program(vocabulary, int(min(sampling.top_k, vocabulary)))(
+        values.ctypes.data,
+        tokens.ctypes.data,
+        numbers.ctypes.data,
+        shares.ctypes.data if with_shares else 0,
+        settings.ctypes.data,
+    ):
+        raise ValueError(
+            "the logits hold NaN or +inf, or are all -inf; "
+            "check the model's weights, or run it in float32"
+        )
+    return int(numbers[2]), torch.from_numpy(shares)
+
+
+def sample(
+    logits: Tensor,
+    sampling: Sampling,
+    seen: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> int:
+    """Draw a token from `logits` [vocabulary]. The repetition penalty applies to `seen` [tokens].
+
+    It takes one number from `generator`, or from torch's own, so either's seed fixes the result.
+    Raises ValueError if the logits hold NaN or +inf, or are all -inf.
+
+    >>> sample(torch.tensor([0.0, 3.0, 1.0]), Sampling(temperature=0.7, top_p=0.5))
+    1
+    """
+    chance = torch.rand((), dtype=torch.float64, device="cpu", generator=generator).item()
+    return _draw(logits, sampling, seen, chance, with_shares=False)[0]
+
+
+def probabilities(logits: Tensor, sampling: Sampling, seen: Tensor | None = None) -> Tensor:
+    """The distribution [vocabulary] that `sample` draws from, in float64."""
+    weights = _draw(logits, sampling, seen, 0.0, with_shares=True)[1].double()
+    return weights / weights.sum()

@@ -1,0 +1,105 @@
+"""`generate`: its prompts, sampling flags and adapter."""
+
+import io
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from numbakern.cli import compiling, main, prompts, sampling
+from numbakern.codegen import Native, cache
+from tests.tiny_chat import saved_chat
+from tests.tiny_models import TOKENS, tiny_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return saved_chat(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def answer(model, capsys):
+    def run(*flags, model=model, code=0):
+        capsys.readouterr()
+        assert main(["generate", model, "--max-new-tokens", "8", *map(str, flags)]) == code
+        return capsys.readouterr()[code].strip()
+
+    return run
+
+
+def test_a_batch_gives_each_prompt_its_own_answer(answer, tmp_path, monkeypatch):
+    texts, flags = ["w9", "w10 w11 w12 w13", "w20 w21"], ("--repetition-penalty", 1.5)
+    end = int(answer("--prompt", "w9", *flags).split()[2][1:])
+    model = saved_chat(tmp_path, generation={"eos_token_id": end})
+    alone = [answer("--prompt", text, *flags, model=model) for text in texts]
+    assert len(alone[0].split()) == 3 < len(alone[1].split())
+    (file := tmp_path / "prompt.txt").write_text(texts[1])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(texts[2].encode())))
+    batch = answer("--prompt", "w9", "--prompt-file", file, "--prompt", "-", *flags, model=model)
+    assert batch.splitlines()[1::2] == alone
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(tmp_path, encoding, newline):
+    (file := tmp_path / "prompt.txt").write_text("é 字\n\nb\n", encoding, newline=newline)
+    assert prompts.read([file])[0].text == "é 字\n\nb"
+
+
+def test_bad_input_is_named(answer, tmp_path):
+    file = tmp_path / "prompt.txt"
+    assert "cannot read --prompt-file" in answer("--prompt-file", file, code=1)
+    for data, message in ((b"caf\xe9!", "UTF-8"), (b"\n", "blank"), (b"a" * (5 << 20), "4 MiB")):
+        file.write_bytes(data)
+        assert message in answer("--prompt-file", file, code=1)
+    assert "only once" in answer("--prompt", "-", "--prompt", "-", code=1)
+    assert "number 2 is not Unicode" in answer("--prompt", "w9", "--prompt", "\udce9", code=1)
+    assert "adapter_config.json" in answer("--prompt", "w9", "--adapter", tmp_path, code=1)
+    for flag in ("--temperature=nan", "--top-k=-1", "--top-p=2", "--min-p=x", "--seed=-1"):
+        with pytest.raises(SystemExit, match="2"):
+            answer("--prompt", "w9", flag)
+
+
+def test_flags_override_the_generation_config(answer, tmp_path):
+    warm = saved_chat(tmp_path, generation={"do_sample": True, "temperature": 2.0})
+    greedy, drawn = answer("--prompt", "w9"), answer("--prompt", "w9", "--seed", 1, model=warm)
+    assert greedy != drawn != answer("--prompt", "w9", "--seed", 2, model=warm)
+    assert answer("--prompt", "w9", "--seed", 1, "--temperature", 2) == drawn
+    for flag in ("--temperature=0", "--top-k=1", "--top-p=0", "--min-p=1"):
+        assert answer("--prompt", "w9", flag, model=warm) == greedy
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"repetition_penalty": 1.7}, {"num_beams": 2}, {"do_sample": True, "typical_p": 0.3}],
+)
+def test_other_settings_of_a_model_act_as_in_transformers(settings):
+    model = tiny_model("llama")
+    model.generation_config.update(**settings)
+    torch.manual_seed(0)
+    expected = model.generate(TOKENS, max_new_tokens=10)
+    torch.manual_seed(0)
+    assert torch.equal(sampling.generate(model, TOKENS, max_new_tokens=10), expected)
+
+
+def test_an_adapter_changes_the_answer_unless_it_is_zero(answer, tmp_path):
+    for is_zero in (True, False):
+        config = LoraConfig(target_modules=["v_proj"], lora_alpha=64, init_lora_weights=is_zero)
+        get_peft_model(tiny_model("llama"), config).save_pretrained(tmp_path)
+        adapted = answer("--prompt", "w9", "--adapter", tmp_path)
+        assert (adapted == answer("--prompt", "w9")) == is_zero
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_sees_kernels_compile(is_terminal, capsys, monkeypatch):
+    def double(x: int) -> int:
+        return 2 * x
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(cache, "read", lambda _: None)
+    monkeypatch.setattr(cache, "write", lambda *_: None)
+    with compiling.shown():
+        Native(double).store()
+    Native(double).store()
+    assert capsys.readouterr().err.count("(double)") == is_terminal

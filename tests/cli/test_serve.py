@@ -1,0 +1,151 @@
+"""`serve`, through the `openai` client, with one server on loopback."""
+
+import http.client
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from numbakern.cli import main
+from tests.support import start_python
+from tests.tiny_chat import saved_chat
+
+openai = pytest.importorskip("openai")
+serving = pytest.importorskip("numbakern.integrations.serving", exc_type=ImportError)
+HELLO = [{"role": "user", "content": "w10 w11"}]
+POSITIONS = 4096
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return saved_chat(tmp_path_factory.mktemp("model"), max_position_embeddings=POSITIONS)
+
+
+@pytest.fixture(scope="module")
+def client(model):
+    process = start_python("-m", "numbakern", "serve", model, "--port", 0)
+    try:
+        lines = []
+        while not (line := process.stderr.readline()).startswith("serving"):
+            assert line, "".join(lines)
+            lines.append(line)
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        url = line.split()[-1]
+        yield openai.OpenAI(base_url=url, api_key="-", max_retries=0, http_client=direct)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+        assert process.returncode == 130
+    finally:
+        process.kill()
+
+
+@pytest.fixture
+def chat(client, model):
+    def ask(**options):
+        usual = {"model": model, "messages": HELLO, "max_tokens": 6}
+        return client.chat.completions.create(**usual | options)
+
+    return ask
+
+
+def text(answer):
+    return answer.choices[0].message.content
+
+
+def status(client, path, body=b"{}", length=None):
+    url = client.base_url
+    headers = {"Content-Type": "application/json", "Content-Length": length or len(body)}
+    with closing(http.client.HTTPConnection(url.host, url.port, timeout=60)) as connection:
+        connection.request("POST", path, body, headers)
+        return connection.getresponse().status
+
+
+def test_both_routes_answer_as_generate_does(client, chat, model, capsys):
+    assert main(["generate", model, "--prompt", "w10 w11", "--max-new-tokens", "6"]) == 0
+    expected = capsys.readouterr().out.strip()
+    assert text(chat()) == expected
+    assert "".join(part.choices[0].delta.content or "" for part in chat(stream=True)) == expected
+    options = {"model": model, "prompt": "w4 w10 w11 w6 w5", "max_tokens": 6}
+    assert client.completions.create(**options).choices[0].text == expected
+    parts = client.completions.create(**options, stream=True)
+    assert "".join(part.choices[0].text for part in parts) == expected
+    assert text(chat(logit_bias={"77": 100}, n=1, temperature=0)) == " ".join(["w77"] * 6)
+
+
+def test_concurrent_requests_keep_their_own_seeds(chat):
+    def drawn(seed):
+        return text(chat(temperature=1.5, seed=seed))
+
+    alone = list(map(drawn, range(6)))
+    assert len(set(alone)) == 6
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(drawn, range(6))) == alone
+
+
+def test_it_serves_one_model_on_loopback(client, chat, model, tmp_path):
+    assert client.base_url.host == "127.0.0.1"
+    assert [each.id for each in client.models.list()] == [model]
+    with pytest.raises(openai.BadRequestError, match="pinned"):
+        chat(model=saved_chat(tmp_path))
+    assert {status(client, path) for path in ("/load_model", "/reset", "/v1/responses")} == {404}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": []},
+        {"messages": "w9"},
+        {"messages": [{"content": "w9"}]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        {"max_tokens": 0},
+        {"temperature": -1},
+        {"top_p": "high"},
+        {"seed": 2**70},
+        {"stop": [""]},
+        {"n": 2},
+        {"generation_config": '{"num_beams": 1000}'},
+        {"chat_template_kwargs": {"tokenize": False}},
+    ],
+)
+def test_a_bad_field_is_named(chat, fields, stream):
+    with pytest.raises(openai.BadRequestError, match=next(iter(fields))):
+        chat(extra_body=fields, stream=stream)
+
+
+def test_it_survives_malformed_bodies(client, chat):
+    for body in (b"{", b"[]", b"{}", b"\xff", b'{"prompt": ""}', rb'{"prompt": "\ud800"}'):
+        assert status(client, "/v1/completions", body) in (400, 422)
+    assert status(client, "/v1/completions", length=1 << 30) == 413
+    assert chat().usage.completion_tokens == 6
+
+
+def test_the_context_bounds_prompts_and_answers(chat):
+    with pytest.raises(openai.BadRequestError, match=f"at most {POSITIONS}"):
+        chat(messages=[{"role": "user", "content": "w9 " * POSITIONS}])
+    options = {"messages": [{"role": "user", "content": "w9 " * (POSITIONS - 5)}]}
+    answer = chat(**options, max_tokens=10**9)
+    assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (POSITIONS, "length")
+    assert list(chat(**options, stream=True))[-1].choices[0].finish_reason == "length"
+
+
+def test_it_survives_abandoned_requests(chat):
+    expected = text(chat())
+    with chat(max_tokens=4000, stream=True) as parts:
+        next(part for part in parts if part.choices[0].delta.content)
+    with pytest.raises(openai.APITimeoutError):
+        chat(max_tokens=4000, timeout=0.05)
+    assert text(chat()) == expected
+
+
+def test_a_port_in_use_is_named(model, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", model, "--port", str(taken.getsockname()[1])]) == 1
+    assert "cannot listen on --host 127.0.0.1 --port" in capsys.readouterr().err
+
+
+def test_the_private_methods_that_we_extend_exist():
+    for handler in (serving._compat.ChatCompletionHandler, serving._compat.CompletionHandler):
+        assert {"_streaming", "_non_streaming"} <= vars(handler).keys()

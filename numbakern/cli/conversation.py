@@ -53,6 +53,7 @@ class Continuer:
         self._model = model
         self._cache: Any = None
         self._cached: list[int] = []
+        self._keyword = "cache"
 
     def __call__(self, tokens: list[int], **options: Any) -> list[int]:
         cache, self._cache = self._cache, None  # a call that fails leaves it half written
@@ -62,7 +63,7 @@ class Continuer:
         with torch.inference_mode():
             cache = _cropped(cache, shared) if cache is not None and shared else None
         if cache is not None:
-            options["past_key_values"] = cache
+            options[self._keyword] = cache
         output = sampling.generate(
             self._model,
             torch.tensor([tokens]),
@@ -71,7 +72,8 @@ class Continuer:
             return_dict_in_generate=True,
             **options,
         )
-        sequence, cache = output.sequences[0].tolist(), output.past_key_values
+        self._keyword = "cache" if "cache" in output else "past_key_values"  # its older name
+        sequence, cache = output.sequences[0].tolist(), output.get(self._keyword)
         try:
             self._cache, self._cached = cache, sequence[: cache.get_seq_length()]
         except (AttributeError, ValueError):  # a recurrent model's state has no length

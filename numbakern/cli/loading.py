@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def config(arguments: argparse.Namespace) -> Any:
     """The settings of the part of the model that writes text."""
-    return models.config(arguments.model).get_text_config(decoder=True)
+    return models.config(arguments).get_text_config(decoder=True)
 
 
 def positions(config: Any) -> int | None:
@@ -40,7 +40,7 @@ def check_tokens(source: str, tokens: list[int], config: Any) -> None:
 
 
 def tokenizer(arguments: argparse.Namespace) -> Any:
-    if (found := models.tokenizer(arguments.model)) is None:
+    if (found := models.tokenizer(arguments)) is None:
         raise FileNotFoundError(f"{arguments.model} has no tokenizer; save one into that folder")
     return found
 
@@ -56,7 +56,7 @@ def model(arguments: argparse.Namespace) -> Any:
             from peft import PeftModel
         except ModuleNotFoundError as error:
             raise ImportError("--adapter needs PEFT; run: pip install peft") from error
-    base = models.load(arguments, models.config(arguments.model), arguments.dtype)
+    base = models.load(arguments, arguments.dtype)
     if adapter is None:
         return base
     try:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)  # type: ignore[arg-type]
+        return socket.create_server(address, family=family)
     except OSError as error:
         raise OSError(
             f"cannot listen on --host {host} --port {port}: {error.strerror}; choose another"

@@ -46,7 +46,8 @@ from ..codegen import (
 from ..runtime.program import Program, Runner
 
 _LOWEST = float(np.finfo(np.float32).min)
-_WIDE_PASSES = 6  # after these, about one vector in ten holds a score that is still in question
+# Passes over every score, before those still in question are few enough to gather one by one.
+_WIDE_PASSES = 4
 _ALL_PASSES = 512  # more than it takes to halve float32's range down to one number
 
 
@@ -162,8 +163,8 @@ def _bisect(
             amounts = load(pool.weights + i) if weighted else fill(1.0, FLOAT32)
             is_over = scores >= middle
             sums += convert(where(is_over, amounts, 0.0), FLOAT64)
-            over = where(is_over, where(scores < over, scores, over), over)
-            under = where(is_over, under, where(scores > under, scores, under))
+            highs, lows = where(is_over, scores, math.inf), where(is_over, -math.inf, scores)
+            over, under = where(highs < over, highs, over), where(lows > under, lows, under)
         if total(sums) >= wanted:
             low = -_largest(0.0 - over)
         else:
@@ -187,7 +188,7 @@ def _keep_top_k(job: DrawJob, top: float) -> int:
 @inline
 def _weigh(pool: Pool, count: int, top: float, temperature: float) -> float:
     """Fill the weights, and return their sum."""
-    scale, sums = min(max(1 / temperature, 1e-37), 1e38), fill(0.0, FLOAT64)
+    scale, sums = 1 / temperature, fill(0.0, FLOAT64)
     for i in range(0, count, LANES):
         weights = exp((load(pool.scores + i) - top) * scale)
         store(pool.weights + i, weights)
@@ -196,9 +197,11 @@ def _weigh(pool: Pool, count: int, top: float, temperature: float) -> float:
 
 
 @inline
-def _top_p_floor(pool: Pool, count: int, top: float, wanted: float, near: Pool) -> float:
+def _top_p_floor(
+    pool: Pool, count: int, low: float, top: float, wanted: float, near: Pool
+) -> float:
     """The lowest score that is kept. Ties with it that are not needed lose their weight."""
-    low, high, above = _bisect(pool, count, True, wanted, _LOWEST, top, _WIDE_PASSES)
+    low, high, above = _bisect(pool, count, True, wanted, low, top, _WIDE_PASSES)
     count = _gather(pool, count, low, high, near)
     store(near.weights + count, fill(0.0, FLOAT32))
     for i in range(count):
@@ -251,9 +254,13 @@ def draw_kernel(job: DrawJob, _: int) -> int:
         _pad(pool, count)
     elif 0 < job.top_k < count:
         pool, count = job.best, _keep_top_k(job, top)
+    temperature = min(max(temperature, 1e-37), 1e37)  # so that float32 holds its inverse
     mass = _weigh(pool, count, top, temperature)
     if top_p < 1:
-        floor = _top_p_floor(pool, count, top, top_p * mass, job.near)
+        # Even if all were this light, they would hold only half of the weight that is to go.
+        light = (1 - top_p) * mass / count / 2
+        low = float(np.float32(max(top + temperature * math.log(light), _LOWEST)))
+        floor = _top_p_floor(pool, count, low, top, top_p * mass, job.near)
     chosen = _pick(pool, count, floor, min_p, job.numbers[1])
     job.numbers[2] = pool.places[chosen] if exists(pool.places) else chosen
     if exists(job.shares):

@@ -62,6 +62,19 @@ def test_only_the_common_prefix_is_reused(window, kept, computed):
     assert answer == continued(tokens, max_new_tokens=4)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [("mamba", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
+)
+def test_a_recurrent_state_is_never_reused_wrongly(model_type, changes):
+    model, prompt = tiny_model(model_type, **changes), list(range(10, 20))
+    for kept in (14, 6):
+        continued = Continuer(model)
+        tokens = [*(prompt + continued(prompt, max_new_tokens=4))[:kept], 30, 31]
+        options = {"max_new_tokens": 8, "temperature": 0}
+        assert continued(tokens, **options) == Continuer(model)(tokens, **options)
+
+
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_stops_an_answer_and_not_the_chat(chat, continuation, monkeypatch, presses):
     put, left = Streamer.put, [signal.SIGINT] * presses

@@ -15,7 +15,7 @@ from tests.tiny_chat import saved_chat
 openai = pytest.importorskip("openai")
 serving = pytest.importorskip("numbakern.integrations.serving", exc_type=ImportError)
 HELLO = [{"role": "user", "content": "w10 w11"}]
-POSITIONS = 4096
+POSITIONS = 1024
 
 
 @pytest.fixture(scope="module")
@@ -133,10 +133,10 @@ def test_the_context_bounds_prompts_and_answers(chat):
 
 def test_it_survives_abandoned_requests(chat):
     expected = text(chat())
-    with chat(max_tokens=4000, stream=True) as parts:
+    with chat(max_tokens=1000, stream=True) as parts:
         next(part for part in parts if part.choices[0].delta.content)
     with pytest.raises(openai.APITimeoutError):
-        chat(max_tokens=4000, timeout=0.05)
+        chat(max_tokens=1000, timeout=0.05)
     assert text(chat()) == expected
 
 

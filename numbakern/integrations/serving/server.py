@@ -15,16 +15,20 @@ ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/health")
 MAX_BODY_BYTES = 4 << 20  # about a million tokens
 
 
+def _refusal(message: str, status: int = 400) -> JSONResponse:
+    """In OpenAI's form, since its client shows no other message."""
+    return JSONResponse({"error": {"message": message, "type": "invalid_request_error"}}, status)
+
+
 def _limited(app: Any) -> Any:
     """The same application, but it refuses a large body before reading it."""
 
     async def limited(scope: Any, receive: Any, send: Any) -> None:
         headers, answer = dict(scope.get("headers", ())), app
         if b"transfer-encoding" in headers:
-            answer = JSONResponse({"detail": "the request needs a Content-Length"}, 411)
+            answer = _refusal("the request needs a Content-Length", 411)
         elif int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-            detail = f"the request is larger than {MAX_BODY_BYTES >> 20} MiB; shorten it"
-            answer = JSONResponse({"detail": detail}, 413)
+            answer = _refusal(f"the request is over {MAX_BODY_BYTES >> 20} MiB; shorten it", 413)
         await answer(scope, receive, send)
 
     return limited
@@ -43,6 +47,7 @@ def serve(served: Served, listener: socket.socket, on_loaded: Callable[[], None]
         systemone_handler=None,
     )
     app.router.routes[:] = [route for route in app.router.routes if route.path in ROUTES]
+    app.add_exception_handler(ValueError, lambda _, error: _refusal(str(error)))
 
     async def stop_without_a_model() -> None:
         server.should_exit |= manager.is_dead

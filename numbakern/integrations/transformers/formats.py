@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from ...moe.experts import Experts
 from ...quantized.tensor import QuantizedWeight
@@ -25,7 +26,7 @@ def flattened(model: Any) -> dict[str, Tensor]:
         if name not in model.all_tied_weights_keys:
             for key, part in weight.parts().items():
                 # With a storage each, or transformers would copy them to set them apart.
-                own = torch.from_dlpack(part.contiguous().view(torch.uint8)).view(part.dtype)
+                own = from_dlpack(part.contiguous().view(torch.uint8)).view(part.dtype)
                 state[f"{name}.{weight.stored.format.name}.{key}"] = own
     return state
 
@@ -35,7 +36,7 @@ def _weight(name: str, format: str, parts: dict[str, Tensor]) -> QuantizedWeight
     try:
         codes = [parts.pop(f"codes{i}") for i in range(counts["codes"] or 1)]
         scales = [parts.pop(f"scales{i}") for i in range(counts["scales"])]
-        return QuantizedWeight(format, codes, scales or None, **parts)  # type: ignore[arg-type]
+        return QuantizedWeight(format, codes, scales or None, **parts)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged ({cause}); fetch or save the model again") from None

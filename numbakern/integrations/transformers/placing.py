@@ -28,10 +28,11 @@ def _check_shape(name: str, given: Tensor | None, wanted: Tensor | None) -> None
 def _place_experts(
     name: str, module: Any, given: Experts, activation_dtype: torch.dtype | None
 ) -> None:
-    recipe, fields = recipe_for(name, module), {}
+    recipe = recipe_for(name, module)
+    fields: dict[str, Any] = {}
     gate, *up = recipe.matrices(recipe.first, getattr(module, recipe.first))
     [down] = recipe.matrices("down_proj", module.down_proj)
-    for number, like in zip("123", (gate, down, *(up or [None])), strict=True):
+    for number, like in zip("123", (gate, down, up[0] if up else None), strict=True):
         weight, scales, bias = (getattr(given, key + number) for key in ("w", "scales", "bias"))
         if weight is not None and not isinstance(weight, QuantizedWeight):
             try:  # so wrapped, codes in a read-only map cannot be written to

@@ -92,7 +92,8 @@ class Int8Quantizer(HfQuantizer):
         entries, config = checkpoint.contents(checkpoint_files), self.quantization_config
         if not self.pre_quantized:
             checkpoint.refuse_quantised(entries)
-            vars(config).pop("format_version", None)  # it may have come from another model
+            if config.format_version != 1:  # it has come from another model
+                config.format_version = 1
         elif config.format_version == 2:
             if not entries:
                 raise ValueError("a checkpoint of format 2 is read in place; pass its folder")

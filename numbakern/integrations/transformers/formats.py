@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from ...moe.experts import Experts
 from ...quantized.tensor import QuantizedWeight
+from .checkpoint import count_orders
 from .placing import Weight
 
-PART = re.compile(r"(.*)\.(\w+)\.((?:codes|scales)\d+|row_order|column_order)")
+PART = re.compile(r"(.*\.(?:weight|w\d))\.(\w+)\.((?:codes|scales)\d+|row_order|column_order)")
 OF_EXPERTS = re.compile(rf"(.*)\.int8\.({'|'.join(Experts._fields)})")
 
 
@@ -24,7 +26,7 @@ def flattened(model: Any) -> dict[str, Tensor]:
         if name not in model.all_tied_weights_keys:
             for key, part in weight.parts().items():
                 # With a storage each, or transformers would copy them to set them apart.
-                own = torch.from_dlpack(part.contiguous().view(torch.uint8)).view(part.dtype)
+                own = from_dlpack(part.contiguous().view(torch.uint8)).view(part.dtype)
                 state[f"{name}.{weight.stored.format.name}.{key}"] = own
     return state
 
@@ -34,7 +36,7 @@ def _weight(name: str, format: str, parts: dict[str, Tensor]) -> QuantizedWeight
     try:
         codes = [parts.pop(f"codes{i}") for i in range(counts["codes"] or 1)]
         scales = [parts.pop(f"scales{i}") for i in range(counts["scales"])]
-        return QuantizedWeight(format, codes, scales or None, **parts)  # type: ignore[arg-type]
+        return QuantizedWeight(format, codes, scales or None, **parts)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged ({cause}); fetch or save the model again") from None
@@ -52,7 +54,10 @@ def gathered(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
             parts[f"{owner}.weight", "int8"][f"{last}0"] = tensor
         else:
             weights[key] = tensor
-    weights |= {name: _weight(name, format, found) for (name, format), found in parts.items()}
+    for (name, format), found in parts.items():
+        tripwire, weights[name] = weights.get(name), _weight(name, format, found)
+        if tripwire is not None and tripwire.tolist() != [count_orders(weights[name])]:
+            raise ValueError(f"{name} lacks its row or column order; fetch or save the model again")
     for name in {match[1] for match in map(OF_EXPERTS.fullmatch, weights) if match}:
         weights[name] = Experts(*(weights.pop(f"{name}.int8.{k}", None) for k in Experts._fields))
         weights.pop(f"{name}.down_proj", None)  # its tripwire

@@ -56,7 +56,7 @@ def _theirs(kind, setting, rows, new_tokens, state=None):
 
 
 def _limit(model, depth, streams):
-    """What decoding reads: the chosen share of the experts, all else, and 16-bit keys and values."""
+    """What decoding reads: the chosen share of the experts, all else, and a 16-bit cache."""
     description, parts = describe(model), []
     for _, body, _ in description.blocks:
         if isinstance(body, Mixture):

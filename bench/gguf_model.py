@@ -31,7 +31,8 @@ if sys.argv[2] == "warm":
     before = process_bytes("VmRSS") - process_bytes("RssAnon") + before
     model.generate(torch.randint(9999, (1, 8192)), max_new_tokens=2)
     cache = 24 * 2 * 8192 * 512 * 2
-    found["peak at depth 8,192 beyond weights and cache, MB"] = (process_bytes("VmHWM") - before - cache) / 1e6
+    extra = process_bytes("VmHWM") - before - cache
+    found["peak at depth 8,192 beyond weights and cache, MB"] = extra / 1e6
 print(json.dumps(found))
 """
 

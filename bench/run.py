@@ -39,6 +39,7 @@ SECTIONS = {
     "one-thread": ("layers", "narrowed", ("One thread",), {"OMP_NUM_THREADS": "1"}),
     "model": ("model", "speed", (), {}),
     "decoding": ("decoding", "beside_llama_cpp", (), {}),
+    "sampling": ("sampling", "one_token", (), {}),
     "gguf": ("gguf_model", "loading_and_quality", (), {}),
     "quality": ("model", "quality", (), {}),
     "threading": ("model", "threading_layers", (), {}),

@@ -13,12 +13,14 @@ from .. import __version__
 from ..codegen import TARGET, cache
 from ..codegen.parallel import start_threading_layer
 from ..codegen.target import HOST
+from ..integrations.loading import load
 from ..runtime import machine
 from ..runtime.threads import get_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="also say how this model runs")
+    parser.add_argument("--file", metavar="NAME", help="the GGUF file, if MODEL has several")
 
 
 def describe() -> dict[str, str]:
@@ -72,5 +74,11 @@ def warnings() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     for name, value in (describe() | {"cache": str(cache.folder())}).items():
         print(f"{name + ':':<17}{value}")
+    if arguments.model:
+        model, _ = load(arguments.model, arguments.file)
+        from ..integrations.transformers.native import which_path  # once transformers is checked
+
+        print(f"{'model:':<17}{type(model).__name__}, {model.num_parameters():,} parameters")
+        print(f"{'runs on:':<17}{which_path(model)}")
     for warning in warnings():
         print(f"warning: {warning}")

@@ -42,13 +42,10 @@ def _reach(offsets: Sequence[int]) -> int:
             (run[0] - min(offsets)) % size == 0 for run in runs
         )
 
-    if moves_whole(_SEGMENT):
+    if len(offsets) >= _SEGMENT and moves_whole(_SEGMENT):
         return _REGISTER
-    if (
-        TARGET.has_masks
-        and len(offsets) <= _SEGMENT
-        and (moves_whole(2) or TARGET.has("avx512vbmi"))
-    ):
+    is_sparse = TARGET.has_masks and len(set(offsets)) <= _SEGMENT
+    if is_sparse and (moves_whole(2) or TARGET.has("avx512vbmi")):
         return 2 * _REGISTER
     return _SEGMENT
 
@@ -65,7 +62,15 @@ def _gather(builder: ir.IRBuilder, address: Any, offsets: Sequence[int], size: i
     start = builder.bitcast(
         builder.gep(address, [I64(first)]), ir.VectorType(I8, window).as_pointer()
     )
-    stretch = builder.load(start, align=1)
+    if window > _SEGMENT and len(set(offsets)) <= _SEGMENT:
+        # Masked, or LLVM would cut other loads out of this one, which is slower than loading them.
+        kind, wanted = ir.VectorType(I8, window), [first + i in offsets for i in range(window)]
+        mask = ir.Constant(ir.VectorType(ir.IntType(1), window), wanted)
+        stretch = call(
+            builder, f"llvm.masked.load.v{window}i8.p0", kind, start, I32(1), mask, kind(None)
+        )
+    else:
+        stretch = builder.load(start, align=1)
     return shuffle(builder, stretch, stretch, [offset - first for offset in offsets])
 
 

@@ -8,6 +8,15 @@ from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
 from numbakern.speedtest import layers, suites
 from tests.support import finish, start_python
+from tests.tiny_models import tiny_model, tiny_tokenizer
+
+
+def test_info_says_which_path_a_model_takes(tmp_path, capsys):
+    for changes, path in (({}, "the native decoder"), ({"odd": 1}, "know the setting odd")):
+        for part in (tiny_model("mixtral", **changes), tiny_tokenizer()):
+            part.save_pretrained(tmp_path)
+        assert main(["info", str(tmp_path)]) == 0
+        assert path in capsys.readouterr().out
 
 
 def test_info_runs_as_a_module():

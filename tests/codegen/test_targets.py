@@ -16,6 +16,7 @@ KERNEL_TESTS = [
     "tests/quantized/test_properties.py",
     "tests/quantized/test_tile.py",
     "tests/quantized/test_formats.py",
+    "tests/decoder/test_properties.py",
     "tests/runtime/guarded.py",
 ]
 # Between them these take every path of the decoder. The long profile takes all formats.

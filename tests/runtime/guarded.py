@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from numbakern import Int8Linear, QuantizedWeight
+from numbakern.decoder import Decoder, cache
 from numbakern.moe import fused_experts
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedSGD
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
+from tests.decoder.models import inputs, random_model
 from tests.quantized.test_formats import NAMES
 from tests.support import random_codes, random_experts, random_layer, random_stored
 
@@ -126,3 +128,20 @@ def test_weight_formats(guard, name):
         y = torch.nn.functional.linear(x, weight, guard(torch.randn(rows)))
         results = y, *torch.autograd.grad(y, x, guard(y)), weight.dequantize()
         assert all(result.isfinite().all() for result in results)
+
+
+def test_decoder(guard, monkeypatch):
+    def moved(part):
+        if isinstance(part, QuantizedWeight):
+            return QuantizedWeight("int8", guard(part.codes0), guard(part.scales0))
+        if isinstance(part, tuple):
+            return getattr(part, "_make", tuple)(map(moved, part))
+        return guard(part) if isinstance(part, torch.Tensor) else part
+
+    monkeypatch.setattr(cache, "SPARE_TOKENS", 0)
+    options = {"window": 3, "sinks": True, "normed": "each", "biased": True, "shared": "gated"}
+    decoder = Decoder(moved(random_model(dim=33, width=6, heads=(3, 1), **options)))
+    (ids, _, mask), past = inputs([1, 0], 44), decoder.new_cache(2)
+    for part in ids.split([1, 1, 1, 37, 3, 1], 1):
+        seen = guard(mask[:, : past.length + part.shape[1]])
+        assert decoder(guard(part), past, mask=seen, keep=None).isfinite().all()

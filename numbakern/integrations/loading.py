@@ -87,7 +87,7 @@ def load(
         source: a .gguf file, the first part of a split one, a folder, or a name on the hub.
         file: which GGUF file of a folder or a hub name.
         dtype: of everything around the weights. "auto" is float32 for GGUF, or the config's.
-        activation_dtype: `torch.int8` or `torch.int16`. None is 8 bits, except for int8 weights.
+        activation_dtype: `torch.int8` or `torch.int16`. None is 8 bits, except for our int8 ones.
         linears, modules_to_not_convert: as in `Int8Config`, for a float model.
         hub: `revision`, `token`, `cache_dir`, `local_files_only` and `force_download`.
 

@@ -16,6 +16,7 @@ from numbakern import QuantizedWeight
 from numbakern.integrations.gguf import read, reference_model
 from numbakern.integrations.transformers import Int8Config, pretrained, quantize_model
 from numbakern.integrations.transformers.assembly import assemble
+from tests.safetensors_files.publishers import publish
 from tests.support import run_python, worst_error
 from tests.tiny_gguf import FAMILIES, tiny_gguf
 from tests.tiny_models import tiny_model
@@ -197,6 +198,24 @@ def test_saving_keeps_every_bit_and_reopens_mapped(family, tied, tmp_path):
         twin.save_pretrained(out)  # over the files that it reads
         assert torch.equal(logits(twin), logits(model))
     assert stored(AutoModel.from_pretrained(out)) == stored(model.model)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "sizes"),
+    [
+        ("gpt_oss", "mxfp4", {"intermediate_size": 96}),
+        ("mixtral", "fp8", {"num_local_experts": 12}),  # which lie apart
+        ("mixtral", "int8", {}),
+    ],
+)
+def test_others_safetensors_load_and_save_too(family, scheme, sizes, tmp_path):
+    publish(tiny_model(family, layers=1, **sizes), scheme, tmp_path)
+    model = numbakern.load(tmp_path)[0]
+    model.save_pretrained(out := tmp_path / "out")
+    for each in (model, numbakern.load(out)[0], AutoModelForCausalLM.from_pretrained(out)):
+        assert stored(each) == stored(model)
+        experts = each.model.layers[0].mlp.experts.int8
+        assert experts.activation_dtype is (torch.int8 if scheme == "int8" else None)
 
 
 def test_a_saved_model_never_opens_with_random_weights(model, tmp_path):

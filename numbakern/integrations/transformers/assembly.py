@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from ...moe.experts import Experts
 from . import _compat, completeness
 from .config import METHOD, Int8Config
 from .placing import Weight, place
@@ -24,6 +25,12 @@ def _empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def _asked_for(tensors: Mapping[str, Weight]) -> torch.dtype | None:
+    """The activations that a checkpoint was made for, such as W8A8's."""
+    weights = (w.w1 if isinstance(w, Experts) else w for w in tensors.values())
+    return next(filter(None, (getattr(w, "activation_dtype", None) for w in weights)), None)
+
+
 def assemble(
     config: PreTrainedConfig,
     tensors: Mapping[str, Weight],
@@ -38,6 +45,7 @@ def assemble(
     buffer, and an `Experts` for each module of experts. A tied head needs no entry. Raises
     ValueError for a tensor that is missing, left over or of the wrong shape.
     """
+    activation_dtype = activation_dtype or _asked_for(tensors)
     quantizer = Int8Quantizer(Int8Config(activation_dtype=activation_dtype), pre_quantized=True)
     model = _empty_model(config, dtype)
     place(model, tensors, activation_dtype)

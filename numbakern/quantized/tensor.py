@@ -219,6 +219,10 @@ class QuantizedWeight(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
+    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
+        """It stays frozen when its model is thawed, as a layer's codes do."""
+        return self
+
     def share_memory_(self) -> "QuantizedWeight":
         """Nothing writes to it, so a forked process shares it as it is."""
         return self
@@ -251,8 +255,15 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Products are taken here, above autograd, which so records our operators."""
-        if func in _PRODUCTS and (result := _PRODUCTS[func](*args, **kwargs or {})) is not None:
-            return result
+        if func in _PRODUCTS:
+            given = (*args, *(kwargs or {}).values()) if torch.is_grad_enabled() else ()
+            if any(isinstance(value, cls) and value.requires_grad for value in given):
+                raise RuntimeError(
+                    "a quantised weight has requires_grad set, but cannot be trained; leave it "
+                    "frozen, or dequantize() its model first"
+                )
+            if (result := _PRODUCTS[func](*args, **kwargs or {})) is not None:
+                return result
         with _compat.without_subclass_functions():
             return func(*args, **kwargs or {})
 

@@ -123,6 +123,15 @@ def test_as_a_parameter_it_survives_what_modules_go_through(unexpanded):
     assert layer.bfloat16().weight.dtype is layer(x.bfloat16()).dtype is torch.bfloat16
 
 
+def test_it_never_passes_for_trainable():
+    layer = nn.Linear(256, 96)
+    layer.weight = nn.Parameter(pair()[0])
+    assert not layer.requires_grad_().weight.requires_grad
+    layer.weight.requires_grad = True
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        layer(torch.ones(256))
+
+
 def test_an_expert_of_a_stack_is_a_view(unexpanded):
     stack, exact = random_weight("Q8_0", 3, 8, 64, activation_dtype=torch.int16)
     apart = QuantizedWeight("Q8_0", stack.codes0.unbind(), activation_dtype=torch.int16)

@@ -58,6 +58,13 @@ class FormatWorkload(layers.MoEWorkload):
                 setattr(layer.cond_ffn, f"scales{number}", None)
             self.layers.append(layer)
 
+    def contender(self, build, tokens):
+        """Each layer is run once, so that no timed call builds a graph or touches new pages."""
+        contender = super().contender(build, tokens)
+        for turn in range(len(self.layers) * (len(self.layers) > 1)):
+            contender.run(turn)
+        return contender
+
     def weights_read(self, layer, x):
         gate, *experts = super().weights_read(layer, x)
         parts = (t for w in experts for t in (*w.stored.codes, *w.stored.scales))

@@ -24,9 +24,15 @@ SPARE = 1024  # tokens by which a deep context may grow while it is being timed
 
 
 def _generate(model, ids, new_tokens, past=None):
-    counts = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    """Its stop token is one that never comes, as llama.cpp's loop has none."""
+    options = {"max_new_tokens": new_tokens, "eos_token_id": model.config.vocab_size}
     return model.generate(
-        ids, do_sample=False, past_key_values=past, return_dict_in_generate=True, **counts
+        ids,
+        do_sample=False,
+        attention_mask=torch.ones_like(ids),
+        cache=past,
+        return_dict_in_generate=True,
+        **options,
     )
 
 

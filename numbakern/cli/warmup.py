@@ -19,7 +19,7 @@ from ..optim.state.layout import KERNEL_DTYPES, storage
 from ..optim.step.kernels import count_step, squares_kernel, update_kernel
 from ..optim.step.members import variant
 from ..quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS
-from ..quantized.kernels.blocks import blocks_kernel, few_tokens_kernel
+from ..quantized.kernels.blocks import blocks_kernel, one_token_kernel
 from ..quantized.kernels.expand import expand_kernel
 from ..quantized.kernels.groups import group_kernel
 from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
@@ -81,7 +81,7 @@ def format_kernels(name: str) -> list[Native]:
     """Those that a model in one of the other formats runs on, with its default activations."""
     format = WEIGHT_FORMATS[name]
     packing = Rounding(4, int8=True).form(format).packing
-    matmuls = [family(format, packing) for family in (few_tokens_kernel, blocks_kernel)]
+    matmuls = [family(format, packing) for family in (one_token_kernel, blocks_kernel)]
     return [group_kernel(packing), expand_kernel(format), *matmuls]
 
 

@@ -1,14 +1,22 @@
 """Keys and values that grow in place."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
 
+from ..runtime.scratch import aligned_bytes
 from ..runtime.tensors import FLOAT_DTYPES, check_storage
 from .kernels.heads import Shelf
 
-SPARE_TOKENS = 256  # and a quarter more each time that it grows, so that copying costs little
+SPARE_TOKENS = 64  # and a quarter more each time that it grows, so that copying costs little
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """From numpy, which asks for huge pages. It can be used inside inference mode and outside."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(aligned_bytes(prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
 
 class LayerCache:
@@ -46,8 +54,7 @@ class LayerCache:
         """Start again from a copy of these, which end at token `length`."""
         (_, batch, heads, _, width), held = self.memory.shape, keys_and_values[0].shape[2]
         room = (held + more) * 5 // 4 + SPARE_TOKENS
-        with torch.inference_mode(False):  # so that it can be used in either mode
-            memory = self.memory.new_empty(2, batch, heads, room, width)
+        memory = _empty((2, batch, heads, room, width), self.memory.dtype)
         for target, source in zip(memory[:, :, :, :held], keys_and_values, strict=True):
             target.copy_(source.detach())
         self._adopt(memory, length - held)

@@ -16,7 +16,7 @@ from .description import Description, tensors_in
 from .phases import MAX_DECODED_TOKENS, Shape, build
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
-SPLIT_TOKENS, MAX_SPLITS = 512, 16  # by length alone, so that no bit depends on the thread count
+SPLIT_TOKENS, MAX_SPLITS = 1024, 16  # by length alone, so that no bit depends on the thread count
 MAX_PROGRAMS = 32
 _INTEGERS = (torch.int64, torch.int32)
 

@@ -9,7 +9,7 @@ from ..runtime.program import Program
 from ..runtime.threads import threads
 from .formats import INT8, WeightFormat
 from .kernels import direct, groups, panels, rowwise
-from .kernels.blocks import MAX_DIRECT_TOKENS, blocks_kernel, few_tokens_kernel
+from .kernels.blocks import MAX_DIRECT_TOKENS, blocks_kernel, one_token_kernel
 from .kernels.packing import (
     BLOCK,
     BYTES,
@@ -94,14 +94,15 @@ def add_product(
     (packing, in_groups), rows = inputs.form, weights.shape[-2]
     if not in_groups:
         kernel, size, least = rowwise.rowwise_kernel(packing), rowwise.MAX_TASK_ROWS, MIN_TASK_ROWS
-    elif most_tokens <= MAX_DIRECT_TOKENS:
+    elif most_tokens == 1:
         kernel, size, least = (
-            few_tokens_kernel(weights.format, packing),
+            one_token_kernel(weights.format, packing),
             direct.MAX_ROWS,
-            MIN_TASK_ROWS,
+            direct.MIN_ROWS,
         )
     else:
-        kernel, size, least = blocks_kernel(weights.format, packing), 128, panels.ROWS
+        size = direct.MAX_ROWS if most_tokens <= MAX_DIRECT_TOKENS else 128
+        kernel, least = blocks_kernel(weights.format, packing), max(panels.ROWS, direct.MIN_ROWS)
     while size > least and slots.batch_count * rows < size * TASKS_PER_THREAD * threads():
         size //= 2
     job = MatmulJob(

@@ -1,4 +1,4 @@
-"""A digest of which objects some dicts hold, quick enough to take of a model at every token."""
+"""A digest of what some objects and dicts hold, quick enough to take of a model at every token."""
 
 import ctypes
 from functools import cache
@@ -6,23 +6,48 @@ from typing import Any
 
 from numba import types
 
-from ..codegen import INT64, Native, address_of, builtin, c_function, pointer, stack
+from ..codegen import (
+    INT64,
+    Native,
+    Pointer,
+    address_of,
+    builtin,
+    c_function,
+    inline,
+    pointer,
+    stack,
+)
+from ._compat import TYPE_AT
 
 _length = c_function(ctypes.pythonapi, "PyTuple_Size", 1)
 _item = c_function(ctypes.pythonapi, "PyTuple_GetItem", 2)
 _next = c_function(ctypes.pythonapi, "PyDict_Next", 4, types.int32)
+_attributes = c_function(ctypes.pythonapi, "PyObject_GenericGetDict", 2)
+_release = c_function(ctypes.pythonapi, "Py_DecRef", 1, types.void)
 _new_integer = c_function(ctypes.pythonapi, "PyLong_FromLongLong", 1)
 _ODD = 0x5851F42D4C957F2D  # so that each step is reversible, and one changed value always shows
 
 
+@inline
+def _mix(digest: int, table: int, room: Pointer) -> int:
+    room[0] = 0
+    while _next(table, address_of(room), address_of(room + 1), address_of(room + 2)):
+        digest = ((digest ^ room[1]) * _ODD ^ room[2]) * _ODD
+    return (digest + 1) * _ODD
+
+
 @Native
 def native_identities(_: int, arguments: int, __: int) -> int:
-    tables, room, digest = pointer(arguments, INT64)[0], stack(INT64, 3), 0
+    objects, tables = pointer(arguments, INT64)[0], pointer(arguments, INT64)[1]
+    room, digest = stack(INT64, 3), 0
+    for i in range(_length(objects)):
+        attributes = _attributes(_item(objects, i), 0)
+        if not attributes:
+            return 0
+        digest = _mix(digest ^ pointer(_item(objects, i) + TYPE_AT, INT64)[0], attributes, room)
+        _release(attributes)
     for i in range(_length(tables)):
-        table, room[0] = _item(tables, i), 0
-        while _next(table, address_of(room), address_of(room + 1), address_of(room + 2)):
-            digest = ((digest ^ room[1]) * _ODD ^ room[2]) * _ODD
-        digest = (digest + 1) * _ODD
+        digest = _mix(digest, _item(tables, i), room)
     return _new_integer(digest)
 
 
@@ -31,5 +56,6 @@ def _function() -> Any:
     return builtin(native_identities, b"")
 
 
-def identities(tables: tuple[dict[Any, Any], ...]) -> int:
-    return _function()(tables)
+def identities(objects: tuple[Any, ...], tables: tuple[dict[Any, Any], ...]) -> int:
+    """Of the classes and attributes of `objects`, and of the keys and values of `tables`."""
+    return _function()(objects, tables)

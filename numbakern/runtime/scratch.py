@@ -16,8 +16,8 @@ class Scratch:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._memory = np.empty(size + 2 * CACHE_LINE, np.uint8)  # numpy asks for huge pages
-        self.address = aligned(self._memory.ctypes.data)
+        self._memory = aligned_bytes(size)
+        self.address = self._memory.ctypes.data
 
 
 _kept: list[Scratch] = []
@@ -25,6 +25,11 @@ _kept: list[Scratch] = []
 
 def aligned(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    memory = np.empty(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 def borrow(size: int) -> Scratch:

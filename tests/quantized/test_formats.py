@@ -74,7 +74,7 @@ def activation_steps(x, name, activation_dtype):
 @QUICK
 @given(
     data=st.data(),
-    tokens=st.sampled_from([1, 3, 4, 7, 140]),
+    tokens=st.sampled_from([1, 2, 3, 5, 9, 140]),
     rows=st.sampled_from([1, 5, 33, 130, 515]),
     biased=st.booleans(),
     seed=st.integers(0, 99),
@@ -114,7 +114,7 @@ def test_extreme_codes_neither_saturate_nor_overflow(name, activation_dtype):
             blocks[..., factor.byte : factor.byte + len(one)] = torch.tensor(one)
     weight = QuantizedWeight(name, blocks.flatten(1), activation_dtype=activation_dtype)
     exact = dequantize(format, blocks.flatten(1)).double()
-    for tokens in (2, 8):
+    for tokens in (2, 10):
         x = torch.tensor([1.0, -1.0] * (tokens // 2))[:, None].expand(-1, 4096)
         slack = 1e-5 * 4096 * exact.abs().amax(1).clamp(min=1)
         assert ((linear(x, weight) - x.double() @ exact.T).abs() <= slack).all()

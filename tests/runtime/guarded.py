@@ -54,6 +54,7 @@ def guard(request, monkeypatch):
             self.address = self._memory.data_ptr()
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(cache, "_empty", empty)
     monkeypatch.setattr(scratch, "Scratch", GuardedScratch)
     monkeypatch.setattr(scratch, "borrow", GuardedScratch)
     return lambda tensor: (
@@ -122,7 +123,12 @@ def test_router(guard, dtype, gate_dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_weight_formats(guard, name):
     block = WEIGHT_FORMATS[name].block
-    for tokens, rows, channels in ((1, 1, block), (2, 3, 256), (5, 37, 512 + block), (7, 130, 256)):
+    for tokens, rows, channels in (
+        (1, 1, block),
+        (2, 3, 256),
+        (5, 37, 512 + block),
+        (13, 130, 256),
+    ):
         weight = QuantizedWeight(name, *map(guard, random_stored(name, rows, channels)))
         x = guard(torch.randn(tokens, channels)).requires_grad_()
         y = torch.nn.functional.linear(x, weight, guard(torch.randn(rows)))

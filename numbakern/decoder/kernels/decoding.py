@@ -46,6 +46,7 @@ HALF_KEYS, PAIR = KEYS // 2, 2 * KEYS
 BLOCK = 64  # keys; they and their values stay in the first-level cache for the next pair of heads
 SCORES = 2 * BLOCK
 WIDTH = 4 * LANES  # of a value, at a time: with two heads, eight sums are under way
+TILE_KEYS = KEYS * LANES  # elements that one step of a tile reads
 STATE = 2  # floats after a partial's sums: its maximum and its total
 _for_both = rearranged(lane % KEYS for lane in range(PAIR))
 _first, _second = rearranged(range(KEYS)), rearranged(range(KEYS, PAIR))
@@ -73,6 +74,7 @@ def decode_kernel(format: Format, width: int) -> Task:
             rows = down(keys + j * width, width, count - 1 - j, KEYS)
             sums = repeat(fill(0.0, FLOAT32), KEYS, 2)
             for d in range(0, width, LANES):
+                prefetch(keys + (ahead + j * width + d * KEYS), TILE_KEYS)
                 left = LANES if is_whole else width - d
                 sums = multiply_add(load(rows + d, left), load(queries + d, left), sums)
             scores = where(_for_both(lane_numbers(KEYS)) < count - j, totals(sums), -inf)
@@ -92,7 +94,6 @@ def decode_kernel(format: Format, width: int) -> Task:
         shares: Pointer,
         values: Pointer,
         count: int,
-        next_keys: Pointer,
     ) -> None:
         for d in range(0, width, WIDTH):
             left = WIDTH if width % WIDTH == 0 else width - d
@@ -102,7 +103,6 @@ def decode_kernel(format: Format, width: int) -> Task:
             )
             for j in range(count):
                 prefetch(values + (j * width + d + ahead), WIDTH)
-                prefetch(next_keys + (j * width + d), WIDTH)
                 value, at = load(values + (j * width + d), left, WIDTH), 2 * j - (j & KEYS - 1)
                 a, b = multiply_add(value, shares[at], a), multiply_add(value, shares[at + KEYS], b)
             store(second + d, b, left)
@@ -122,6 +122,10 @@ def decode_kernel(format: Format, width: int) -> Task:
         for head in range(heads.group):
             store(partials + head * stride, fill(0.0, FLOAT32, stride))
             partials[head * stride + width] = NO_SCORE
+        first_place = head_start(heads, sequence, key_head) + begin * width
+        for j in range(min(end - begin, BLOCK)):  # later blocks are fetched by the one before
+            prefetch(pointer(heads.shelf[0].keys, format) + (first_place + j * width), width)
+            prefetch(pointer(heads.shelf[0].values, format) + (first_place + j * width), width)
         for start in range(begin, min(begin + size, end), BLOCK):
             count, place = (
                 min(end - start, BLOCK),
@@ -148,7 +152,7 @@ def decode_kernel(format: Format, width: int) -> Task:
                 first[width], second[width] = spare[0], spare[KEYS]
                 store(spare, exp(before - largest))
                 kept = first[width + 1] * spare[0], second[width + 1] * spare[KEYS]
-                weigh(first, second, spare, scores, values, count, keys + ahead)
+                weigh(first, second, spare, scores, values, count)
                 first[width + 1] = kept[0] + total(_first(lanes))
                 second[width + 1] = kept[1] + total(_second(lanes))
 

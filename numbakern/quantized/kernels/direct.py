@@ -1,6 +1,7 @@
 """A few tokens times weights in a block format: decode in registers, and multiply at once.
 
-Memory is the limit here. Lanes run along the channels, and each row is summed in one fixed order.
+Memory is the limit here. Lanes run along the channels, and each row is summed in one fixed order,
+whichever tokens share its decoding.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,9 @@ from ...codegen import (
     LANES,
     Pointer,
     Vector,
+    across,
     dot,
+    down,
     fill,
     inline,
     load,
@@ -21,9 +24,10 @@ from ...codegen import (
     pointer,
     prefetch,
     rearranged,
+    repeat,
     stack,
     store,
-    total,
+    totals,
 )
 from ..formats import WeightFormat
 from .groups import (
@@ -38,16 +42,22 @@ from .groups import (
     packed_span_bytes,
 )
 from .operands import operands, summing
-from .packing import Packing
+from .packing import BYTES, Packing
 from .products import Product
 from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
 
-MAX_ROWS = 512  # in a task
+MIN_ROWS, MAX_ROWS = 16, 512  # in a task
 STREAMS = 2  # stretches of rows that are read in turn, since one alone cannot fill the bus
 PREFETCH_BYTES = 2048
-WIDTH = 2 * LANES  # of the running sums: two registers, so that one addition need not wait
+BUNCH = 8  # rows of a stream whose lanes are added up together, which costs less than one by one
 
 
+def _lanes(packing: Packing) -> int:
+    """Of the running sums. Wider activations make more additions, which must not wait in line."""
+    return max(LANES if packing is BYTES else 2 * LANES, GROUPS)
+
+
+@cache
 def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
     first_of, second_of, has_offsets = operands(format, packing)
     is_split, number, lanes = format.group < GROUP, packing.format, HALF // packing.per_lane
@@ -59,14 +69,16 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[
     def add_span(
         span: Span, packed: Pointer, sums: Vector, excess: Vector
     ) -> tuple[Vector, Vector]:
-        """The product so far is the total of `sums` less that of `excess`."""
+        """For a row of tokens. A product so far is the total of `sums` less that of `excess`."""
         header, x = pointer(packed, FLOAT32), pointer(packed + HEADER, number)
         first, second, zeros = first_of(span), second_of(span), fill(0, sum_format, sum_lanes)
         x_scales = load(header + SCALES, None, GROUPS)
         products = add(first.codes, load(x, None, HALF), zeros)
         if is_split:
-            sums, products = dot(settle(products), spread(first.scales * x_scales), sums), zeros
-        products = add(second.codes, load(x + HALF, None, HALF), products)
+            sums = dot(settle(products), spread(first.scales * x_scales), sums)
+            products = add(second.codes, load(x + HALF, None, HALF), zeros)
+        else:
+            products = add(second.codes, load(x + HALF, None, HALF), products)
         sums = dot(settle(products), spread(second.scales * x_scales), sums)
         if has_offsets and is_split:
             excess = multiply_add(first.offsets, load(header + FIRST_SUMS, None, GROUPS), excess)
@@ -79,35 +91,51 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[
 
 
 @cache
-def direct(format: WeightFormat, packing: Packing) -> Callable[[Product], None]:
+def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Product, int], None]:
+    """For `width` tokens at a time. Those past the last repeat it, and their sums go unused."""
     span_at, add_span = span_finder(format), micro_kernel(format, packing)
-    size, packed_size = span_bytes(format), packed_span_bytes(packing)
+    size, packed_size, lanes = span_bytes(format), packed_span_bytes(packing), _lanes(packing)
+    token_stride, widened = STREAMS * BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
+    all_lanes, share = width * token_stride, -GROUPS / lanes
+
+    @inline
+    def multiply_row(product: Product, row: int, x: Pointer, spare: Pointer, out: Pointer) -> None:
+        sums = repeat(fill(0.0, FLOAT32, lanes), 1, width)
+        excess, k = repeat(fill(0.0, FLOAT32, GROUPS), 1, width), 0
+        while k < product.layout.channels:
+            span = span_at(product.matrix, product.layout, row, k, spare)
+            prefetch(span.codes + PREFETCH_BYTES, size)
+            sums, excess = add_span(span, x, sums, excess)
+            k, x = k + SPAN, x + packed_size
+        store(across(out, token_stride, width, width), multiply_add(widened(excess), share, sums))
 
     @outline
-    def multiply(product: Product) -> None:
-        layout, first_row = product.layout, product.first
-        rows = min(layout.rows - first_row, product.size)
-        gap = (rows + STREAMS - 1) // STREAMS
-        line, spare = stack(FLOAT32, MAX_ROWS), stack(INT8, MAX_SPAN_BYTES)
-        for row in range(0, rows, gap):
-            top = product.matrix.codes + (first_row + row) * layout.row_stride
-            prefetch(top, PREFETCH_BYTES)
-        for token in range(product.tokens):
-            for step in range(gap):
-                row = step
-                while row < rows:
-                    sums, excess = fill(0.0, FLOAT32, WIDTH), fill(0.0, FLOAT32, GROUPS)
-                    k, packed = 0, product.inputs + product.offsets[token]
-                    while k < layout.channels:
-                        span = span_at(product.matrix, layout, first_row + row, k, spare)
-                        prefetch(span.codes + PREFETCH_BYTES, size)
-                        sums, excess = add_span(span, packed, sums, excess)
-                        k, packed = k + SPAN, packed + packed_size
-                    line[row] = total(sums) - total(excess)
-                    row += gap
-            out = product.out + (token * product.out_stride + first_row)
-            for i in range(0, rows, LANES):
-                bias = load(product.matrix.bias + (first_row + i), rows - i)
-                store(out + i, load(line + i) + bias, rows - i)
+    def multiply(product: Product, first_token: int) -> None:
+        stop, tokens = (
+            min(product.first + product.size, product.layout.rows),
+            product.tokens - first_token,
+        )
+        gap = (stop - product.first + STREAMS * BUNCH - 1) // (STREAMS * BUNCH) * BUNCH
+        x = across(product.inputs, product.offsets + first_token, tokens - 1, width)
+        bunches, spare = stack(FLOAT32, all_lanes), stack(INT8, MAX_SPAN_BYTES)
+        for row in range(product.first, stop, gap):
+            prefetch(product.matrix.codes + row * product.layout.row_stride, PREFETCH_BYTES)
+        for first in range(product.first, product.first + gap, BUNCH):
+            for i in range(STREAMS * BUNCH):
+                stream, place = i & STREAMS - 1, i // STREAMS
+                row = first + stream * gap + place
+                if row < stop:
+                    multiply_row(product, row, x, spare, bunches + (stream * BUNCH + place) * lanes)
+            for token in range(min(tokens, width)):
+                for stream in range(STREAMS):
+                    row, bunch = (
+                        first + stream * gap,
+                        bunches + (token * STREAMS + stream) * BUNCH * lanes,
+                    )
+                    sums = totals(load(down(bunch, lanes, BUNCH, BUNCH), None, lanes))
+                    out = product.out + ((first_token + token) * product.out_stride + row)
+                    store(
+                        out, sums + load(product.matrix.bias + row, stop - row, BUNCH), stop - row
+                    )
 
     return multiply

@@ -1,5 +1,6 @@
 """A model's `forward`: the native decoder where it is faithful, and otherwise the model's own."""
 
+import inspect
 import threading
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -142,7 +143,12 @@ def install(model: Any) -> None:
     is_causal = type(model).__name__.endswith("ForCausalLM")
     if is_causal and model.config.model_type in FAMILIES and "forward" not in vars(model):
         forward: Any = partial(_forward, model, _State())
-        model.forward = update_wrapper(forward, model.forward, updated=())  # with its signature
+        # `generate` asks for the signature at every token. Annotations would not all pickle.
+        parameters = inspect.signature(model.forward).parameters.values()
+        forward.__signature__ = inspect.Signature(
+            [p.replace(annotation=p.empty) for p in parameters]
+        )
+        model.forward = update_wrapper(forward, model.forward, ("__name__", "__doc__"), ())
 
 
 def which_path(model: Any) -> str:

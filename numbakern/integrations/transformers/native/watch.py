@@ -1,5 +1,6 @@
 """Noticing, at every token, that a model has been edited since it was described."""
 
+import re
 from operator import attrgetter
 from typing import Any
 
@@ -7,6 +8,7 @@ from ....quantized.tensor import QuantizedWeight
 from ....runtime.identities import identities
 from ._compat import modeling_module
 
+_IDLE = re.compile("state_dict|backward|with_kwargs|always_called")  # these change no output
 _forward_of = attrgetter("forward")
 
 
@@ -20,22 +22,19 @@ class Watch:
         modules, tensors = list(model.modules()), (*model.parameters(), *model.buffers())
         weights = [t for t in tensors if isinstance(t, QuantizedWeight)]
         self._config, self._classes = model.config, list({type(module) for module in modules})
-        self._objects = [
-            *modules,
-            *weights,
-            model.config,
-            *([modeling_module(model.config)] * is_known),
-        ]
-        # Children, parameters, buffers and hooks each have a dict of their own.
-        self._tables = tuple(v for m in modules for v in vars(m).values() if isinstance(v, dict))
+        self._objects = (*modules, *weights, model.config)
+        # Children, parameters, buffers and each kind of hook have a dict of their own.
+        tables = [(name, v) for m in modules for name, v in vars(m).items() if isinstance(v, dict)]
+        self._tables = tuple(table for name, table in tables if not _IDLE.search(name))
+        if is_known:
+            self._tables += (vars(modeling_module(model.config)),)
         # Kept, so that no new object can take the address of one of these.
         self._kept = [list(table.values()) for table in (*map(vars, self._objects), *self._tables)]
         self._seen = self._look()
 
     def _look(self) -> tuple[Any, ...]:
         return (
-            identities(tuple(map(vars, self._objects)) + self._tables),
-            tuple(map(type, self._objects)),
+            identities(self._objects, self._tables),
             tuple(map(_forward_of, self._classes)),
             tuple(vars(self._config).get("layer_types") or ()),
         )

@@ -33,6 +33,14 @@ def test_links_lead_somewhere():
 
 
 def test_every_public_name_is_in_the_reference():
-    modules = (numbakern, numbakern.optim, numbakern.moe, gpt_fast, transformers)
+    modules = (
+        numbakern,
+        numbakern.optim,
+        numbakern.moe,
+        numbakern.arrays,
+        numbakern.decoder,
+        gpt_fast,
+        transformers,
+    )
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for module in modules for name in module.__all__ if name not in reference] == []

@@ -98,11 +98,11 @@ def add_product(
         kernel, size, least = (
             one_token_kernel(weights.format, packing),
             direct.MAX_ROWS,
-            direct.MIN_ROWS,
+            MIN_TASK_ROWS,
         )
     else:
         size = direct.MAX_ROWS if most_tokens <= MAX_DIRECT_TOKENS else 128
-        kernel, least = blocks_kernel(weights.format, packing), max(panels.ROWS, direct.MIN_ROWS)
+        kernel, least = blocks_kernel(weights.format, packing), panels.ROWS
     while size > least and slots.batch_count * rows < size * TASKS_PER_THREAD * threads():
         size //= 2
     job = MatmulJob(

@@ -46,10 +46,9 @@ from .packing import BYTES, Packing
 from .products import Product
 from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
 
-MIN_ROWS, MAX_ROWS = 16, 512  # in a task
-STREAMS = 2  # stretches of rows that are read in turn, since one alone cannot fill the bus
-PREFETCH_BYTES = 2048
-BUNCH = 8  # rows of a stream whose lanes are added up together, which costs less than one by one
+MAX_ROWS = 512  # in a task
+PREFETCH_BYTES = 3072  # ahead, in one stream: taking turns among several measured slower
+BUNCH = 8  # rows whose lanes are added up together, which costs less than one by one
 
 
 def _lanes(packing: Packing) -> int:
@@ -95,7 +94,7 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
     """For `width` tokens at a time. Those past the last repeat it, and their sums go unused."""
     span_at, add_span = span_finder(format), micro_kernel(format, packing)
     size, packed_size, lanes = span_bytes(format), packed_span_bytes(packing), _lanes(packing)
-    token_stride, widened = STREAMS * BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
+    token_stride, widened = BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
     all_lanes, share = width * token_stride, -GROUPS / lanes
 
     @inline
@@ -115,27 +114,16 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
             min(product.first + product.size, product.layout.rows),
             product.tokens - first_token,
         )
-        gap = (stop - product.first + STREAMS * BUNCH - 1) // (STREAMS * BUNCH) * BUNCH
         x = across(product.inputs, product.offsets + first_token, tokens - 1, width)
         bunches, spare = stack(FLOAT32, all_lanes), stack(INT8, MAX_SPAN_BYTES)
-        for row in range(product.first, stop, gap):
-            prefetch(product.matrix.codes + row * product.layout.row_stride, PREFETCH_BYTES)
-        for first in range(product.first, product.first + gap, BUNCH):
-            for i in range(STREAMS * BUNCH):
-                stream, place = i & STREAMS - 1, i // STREAMS
-                row = first + stream * gap + place
-                if row < stop:
-                    multiply_row(product, row, x, spare, bunches + (stream * BUNCH + place) * lanes)
+        prefetch(product.matrix.codes + product.first * product.layout.row_stride, PREFETCH_BYTES)
+        for first in range(product.first, stop, BUNCH):
+            for row in range(first, min(first + BUNCH, stop)):
+                multiply_row(product, row, x, spare, bunches + (row - first) * lanes)
+            bias = load(product.matrix.bias + first, stop - first, BUNCH)
             for token in range(min(tokens, width)):
-                for stream in range(STREAMS):
-                    row, bunch = (
-                        first + stream * gap,
-                        bunches + (token * STREAMS + stream) * BUNCH * lanes,
-                    )
-                    sums = totals(load(down(bunch, lanes, BUNCH, BUNCH), None, lanes))
-                    out = product.out + ((first_token + token) * product.out_stride + row)
-                    store(
-                        out, sums + load(product.matrix.bias + row, stop - row, BUNCH), stop - row
-                    )
+                bunch = load(down(bunches + token * token_stride, lanes, BUNCH, BUNCH), None, lanes)
+                out = product.out + ((first_token + token) * product.out_stride + first)
+                store(out, totals(bunch) + bias, stop - first)
 
     return multiply

@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 -m hypothesis
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 tests/codegen/test_targets.py
 
 test-arm: $(VENV)/.dev
 	tests/emulation/run $(BIN)

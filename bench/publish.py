@@ -123,17 +123,26 @@ def _plot_losses_and_errors(results: list[Result], title: str) -> None:
     figure.savefig(DOCS / "error.png", dpi=110)
 
 
+def _title(machine: dict[str, str]) -> str:
+    return f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
+
+
+def _set_up(machine: dict[str, str]) -> str:
+    return f"{_title(machine)}. {machine['versions']}, {machine['peers']}."
+
+
 def main() -> None:
     sections = json.loads(RESULTS.read_text())
     results = [Result(**row) for section in sections.values() for row in section["results"]]
-    machine = next(iter(sections.values()))["machine"]
-    title = f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
+    machines = {row["suite"]: s["machine"] for s in sections.values() for row in s["results"]}
+    title = _title(machines[BY_SIZE])
+    numbers = {text: n for n, text in enumerate(dict.fromkeys(map(_set_up, machines.values())), 1)}
     behind_peers, behind_limit = _behind_tables(results)
     parts = [
         "# Results",
         "`make bench` writes this page from `bench/results.json`. [Performance](performance.md) "
-        "has the method, and says what the figures mean.",
-        f"{title}. {machine['versions']}, {machine['peers']}.",
+        "has the method, and says what the figures mean. Each table names one of these set-ups:",
+        "\n".join(f"{number}. {text}" for text, number in numbers.items()),
         "## Targets",
         _targets_table(results),
         "## Where a peer is ahead",
@@ -142,7 +151,8 @@ def main() -> None:
         behind_limit,
     ]
     for suite in dict.fromkeys(result.suite for result in results):
-        parts += [f"## {suite}", _suite_table([r for r in results if r.suite == suite])]
+        table = _suite_table([r for r in results if r.suite == suite])
+        parts += [f"## {suite}", f"Set-up {numbers[_set_up(machines[suite])]}.", table]
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
     report.plot(DOCS / "optimizers.png", title, results, [BY_SIZE, BY_TENSORS])
     report.plot(DOCS / "moe.png", title, results, [f"MoE {name}" for name in SHAPES])

@@ -17,6 +17,7 @@ from numbakern.quantized.reference import dequantize
 from numbakern.runtime.program import Program
 
 ROOT = Path(__file__).parent.parent
+IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
 BOUNDS = {torch.float32: 1e-5, torch.bfloat16: 4e-3, torch.float16: 4e-3}
 
 

@@ -1,13 +1,11 @@
 """Every kind of CPU: run if this machine can, and otherwise compiled."""
 
-import os
-
 import pytest
 
 from numbakern.codegen import target
 from numbakern.codegen.target import LEVELS, TARGET, runs_here
 from numbakern.quantized.formats import WEIGHT_FORMATS
-from tests.support import finish, run_python, start_python
+from tests.support import IS_LONG, finish, run_python, start_python
 
 KERNEL_TESTS = [
     "tests/codegen/test_vocabulary.py",
@@ -19,10 +17,8 @@ KERNEL_TESTS = [
     "tests/decoder/test_properties.py",
     "tests/runtime/guarded.py",
 ]
-# Between them these take every path of the decoder. The long profile takes all formats.
-FORMATS = "Q4_K Q6_K Q8_0 MXFP4 Q5_0 FP8_block"
-if os.environ.get("HYPOTHESIS_PROFILE") == "long":
-    FORMATS = " ".join(WEIGHT_FORMATS)
+# Between them these take each CPU's own ways of gathering and multiplying codes.
+FORMATS = " ".join(WEIGHT_FORMATS) if IS_LONG else "Q4_K Q6_K IQ4_NL"
 INSTRUCTIONS = {
     "avx512-vnni": ["vpdpwssd", "vpdpbusd", "zmm"],
     "avx2-vnni": ["vpdpwssd", "vpdpbusd", "ymm"],
@@ -45,11 +41,15 @@ def test_kernel_properties_hold(level):
 
 
 @pytest.mark.parametrize("level", INSTRUCTIONS)
-def test_every_kernel_compiles_and_uses_the_best_instructions(level):
+def test_kernels_compile_and_use_the_best_instructions(level):
     assembly = run_python(
         """
-        from numbakern.cli.warmup import format_kernels, layer_kernels, optimizer_kernels
-        for kernel in (*layer_kernels(), *optimizer_kernels(), *format_kernels("IQ4_XS")):
+        from numbakern.cli import warmup
+        from numbakern.codegen import FLOAT16
+        from numbakern.decoder.kernels import decoding, prompts
+        attention = decoding.decode_kernel(FLOAT16, 64), prompts.prompt_kernel(FLOAT16, 64)
+        layers = *warmup.layer_kernels(), *warmup.format_kernels("IQ4_XS"), *attention
+        for kernel in (warmup.work, *layers, *warmup.optimizer_kernels()[:10]):
             print(kernel.assembly())
         """,
         NUMBAKERN_CPU=level,

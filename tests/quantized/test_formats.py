@@ -13,10 +13,15 @@ from numbakern import QuantizedWeight
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.quantized.formats.record import Factor
 from numbakern.quantized.reference import dequantize
-from tests.support import random_stored, random_weight
+from tests.support import IS_LONG, random_stored, random_weight
 
 NAMES = os.environ.get("TEST_FORMATS", " ".join(WEIGHT_FORMATS)).split()
 GGUF = [name for name in NAMES if name in gguf.GGMLQuantizationType.__members__]
+# Each pair compiles for seconds, and 16-bit activations meet every format in the same way.
+WITH_WORDS = [
+    name for name in NAMES if IS_LONG or name in ("Q8_0", "Q4_K", "Q6_K", "MXFP4", "int8")
+]
+ROUNDINGS = [(name, None) for name in NAMES] + [(name, torch.int16) for name in WITH_WORDS]
 QUICK = settings(max_examples=settings().max_examples // 4)
 
 
@@ -69,8 +74,7 @@ def activation_steps(x, name, activation_dtype):
     return peaks / (32767 if activation_dtype is torch.int16 else 127)
 
 
-@pytest.mark.parametrize("activation_dtype", [None, torch.int16])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "activation_dtype"), ROUNDINGS)
 @QUICK
 @given(
     data=st.data(),
@@ -102,8 +106,10 @@ def test_linear_and_its_gradient_match_float64(
     assert ((grad_x - grad @ exact).abs() <= 1e-6 * (grad.abs() @ exact.abs())).all()
 
 
-@pytest.mark.parametrize("activation_dtype", [None, torch.int16])
-@pytest.mark.parametrize("name", [name for name in GGUF if WEIGHT_FORMATS[name].codes])
+@pytest.mark.parametrize(
+    ("name", "activation_dtype"),
+    [(n, r) for n, r in ROUNDINGS if n in GGUF and WEIGHT_FORMATS[n].codes],
+)
 def test_extreme_codes_neither_saturate_nor_overflow(name, activation_dtype):
     format, fills = WEIGHT_FORMATS[name], [0x00, 0xFF, 0x7F, 0x80, 0x77, 0x88]
     blocks = torch.tensor(fills, dtype=torch.uint8)[:, None, None]

@@ -1,6 +1,5 @@
 """An MoE layer in each weight format, beside ggml on the same bytes, plain and repacked."""
 
-import os
 from functools import partial
 
 import torch
@@ -73,10 +72,10 @@ class FormatWorkload(layers.MoEWorkload):
 
 @torch.no_grad()
 def _races(shape_name, name, tokens=(1, 512)):
-    workload, label = FormatWorkload(layers.SHAPES[shape_name], name), os.environ.get("LABEL", "")
+    workload = FormatWorkload(layers.SHAPES[shape_name], name)
     for count in tokens:
         entrants = workload.entrants({OURS: layers.ours} | PEERS, count)
-        suite = f"Formats{label}, {shape_name}, {count} token{'s' * (count > 1)}"
+        suite = f"Formats, {shape_name}, {count} token{'s' * (count > 1)}"
         yield from race(suite, name, count, entrants, 0.7)
 
 

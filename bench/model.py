@@ -1,10 +1,5 @@
-"""A whole model beside transformers and llama.cpp: speed, memory and quality.
+"""Granite in int8 beside transformers and llama.cpp: memory, first token and quality."""
 
-llama.cpp needs the model as GGUF. Set GGUF to a bf16 file, made by `convert_hf_to_gguf.py` from
-llama-cpp-python's source archive; without it, that peer is shown as skipped.
-"""
-
-import ctypes
 import os
 import subprocess
 import sys
@@ -12,14 +7,13 @@ import tempfile
 import threading
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numba
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench import text
+from bench import llama, text
 from numbakern.cli.models import weight_bytes
 from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.runtime.machine import process_bytes
@@ -27,36 +21,8 @@ from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
 from tests.tiny_models import rounded
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-NEW_TOKENS, PROMPT_TOKENS = 32, 512
+NEW_TOKENS = 32
 load = partial(AutoModelForCausalLM.from_pretrained, NAME)
-
-
-def _llama(kind, **options):
-    import llama_cpp
-
-    if not (source := os.environ.get("GGUF")):
-        raise Skip("GGUF is not set")
-    threads, path = torch.get_num_threads(), Path(source).with_suffix(f".{kind}.gguf")
-    if not path.exists():
-        parameters = llama_cpp.llama_model_quantize_default_params()
-        parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        llama_cpp.llama_model_quantize(source.encode(), bytes(path), ctypes.byref(parameters))
-    return llama_cpp.Llama(
-        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False, **options
-    )
-
-
-def _llama_contender(kind, prompt, new_tokens):
-    model = _llama(kind)
-
-    def run(_):
-        model.reset()
-        model.eval(prompt)
-        for _ in range(new_tokens - 1):
-            logits = np.ctypeslib.as_array(model._ctx.get_logits(), (model.n_vocab(),))
-            model.eval([int(logits.argmax())])
-
-    return Contender(run)
 
 
 def _generating(model, prompt, new_tokens, **options):
@@ -65,12 +31,6 @@ def _generating(model, prompt, new_tokens, **options):
     return Contender(
         torch.inference_mode()(lambda _: model.generate(ids, do_sample=False, **counts, **options))
     )
-
-
-def _compiled(prompt, new_tokens):
-    model = load(quantization_config=Int8Config())
-    model.forward = torch.compile(model.forward, fullgraph=True, options={"size_asserts": False})
-    return _generating(model, prompt, new_tokens, cache_implementation="static")
 
 
 def _load_watching_memory():
@@ -106,38 +66,16 @@ def _first_token_seconds(model):
         )
 
 
-def speed():
+def memory():
     ours, rise = _load_watching_memory()
-    models = {
-        OURS: ours,
-        f"{OURS}, int8 activations": load(
-            quantization_config=Int8Config(activation_dtype=torch.int8)
-        ),
-        "transformers bf16": load(),
-    }
-    prompt = text.tokens(AutoTokenizer.from_pretrained(NAME), 1, PROMPT_TOKENS)[0].tolist()
-    for case, ids, new_tokens in (("decode", prompt[:1], NEW_TOKENS), ("prompt", prompt, 1)):
-        entrants = {
-            name: partial(_generating, model, ids, new_tokens) for name, model in models.items()
-        }
-        if case == "decode":
-            entrants[f"{OURS}, compiled"] = partial(_compiled, ids, new_tokens)
-        entrants |= {
-            f"llama.cpp {kind}": partial(_llama_contender, kind, ids, new_tokens)
-            for kind in ("Q8_0", "Q4_0")
-        }
-        yield from race("Granite, tokens/s", case, max(len(ids), new_tokens), entrants, 12)
-
+    models = {OURS: ours, "transformers bf16": load()}
     sizes = {name: weight_bytes(models[name]) for name in (OURS, "transformers bf16")}
     sizes |= {
         f"{OURS}, private peak while loading": rise,
         "one layer in bf16": weight_bytes(models["transformers bf16"].model.layers[0]),
     }
-    if source := os.environ.get("GGUF"):
-        sizes |= {
-            f"llama.cpp {k}": Path(source).with_suffix(f".{k}.gguf").stat().st_size
-            for k in ("Q8_0", "Q4_0")
-        }
+    if os.environ.get("GGUF"):
+        sizes |= {f"llama.cpp {k}": llama.granite(k).stat().st_size for k in ("Q8_0", "Q4_0")}
     yield from (
         Result("Granite memory, GB", "weights", 0, name, value=size / 1e9)
         for name, size in sizes.items()
@@ -186,13 +124,9 @@ def quality():
     def of(model):
         return torch.inference_mode()(lambda row: model(row[None]).logits[0].float())
 
-    def llama():
-        model = _llama("Q8_0", logits_all=True)
-        return lambda row: (
-            model.reset(),
-            model.eval(row.tolist()),
-            torch.tensor(model.scores[: len(row)]),
-        )[-1]
+    def llama_cpp():
+        model = llama.Llama(llama.granite("Q8_0"), 512)
+        return lambda row: model.clear() or torch.tensor(model.feed([row.tolist()], keeps_all=True))
 
     builders = {
         "fp32": lambda: of(load(dtype=torch.float32)),
@@ -204,7 +138,7 @@ def quality():
             quantize_model(load(dtype=torch.float32), experts_only(activation_dtype=torch.int8))
         ),
         "all int8, bf16 around": lambda: of(load(quantization_config=Int8Config())),
-        "llama.cpp Q8_0": llama,
+        "llama.cpp Q8_0": llama_cpp,
     }
     exact = []
     for name, build in builders.items():

@@ -37,7 +37,7 @@ SECTIONS = {
     "scaling": ("layers", "scaling", (), {}),
     "avx2": ("layers", "narrowed", ("AVX2 alone",), AVX2_ONLY),
     "one-thread": ("layers", "narrowed", ("One thread",), {"OMP_NUM_THREADS": "1"}),
-    "model": ("model", "speed", (), {}),
+    "model": ("model", "memory", (), {}),
     "decoding": ("decoding", "beside_llama_cpp", (), {}),
     "sampling": ("sampling", "one_token", (), {}),
     "gguf": ("gguf_model", "loading_and_quality", (), {}),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
 
@@ -119,13 +120,6 @@ def layer_targets(find: Lookup) -> Iterator[Target]:
 
 
 def model_targets(find: Lookup) -> Iterator[Target]:
-    for ours in (OURS, f"{OURS}, compiled"):
-        yield from find.against(
-            "Granite, tokens/s", "decode", {"transformers bf16": 3.3, "llama.cpp Q8_0": 1}, ours
-        )
-    yield from find.against(
-        "Granite, tokens/s", "prompt", {"transformers bf16": 1.8, "llama.cpp Q8_0": 4}
-    )
     ratio = find.ratio("Granite beside Numba's layers, tokens/s", "decode", "omp", ours="workqueue")
     yield Target("Granite, decode under workqueue", "speed over that under omp", ratio, 0.85)
     for ours, goal in (("int8 experts", 1.1), ("int8 experts and activations", 1.5)):
@@ -177,11 +171,53 @@ def thread_targets(find: Lookup) -> Iterator[Target]:
         )
 
 
+def format_targets(find: Lookup) -> Iterator[Target]:
+    for shape, name in product(SHAPES, MAIN_TYPES):  # either goal will do for one token
+        suite = f"Formats, {shape}, 1 token"
+        at_limit = (find.ratio(suite, name, LIMIT) or 0) >= 0.85
+        yield from find.against(suite, name, {LIMIT: 0.85} if at_limit else {"best peer": 1.2})
+        yield from find.against(f"Formats, {shape}, 512 tokens", name, {"best peer": 1.3})
+    for name, case in product(OTHER_TYPES, ("1 token", "512 tokens")):
+        yield from find.against(f"Formats, Granite, {case}", name, {"best peer": 1})
+    for name, count in product(NEAREST, (1, 512)):
+        suite = f"Safetensors formats, Granite, {count} at once"
+        yield from find.against(suite, name, {f"{OURS}, nearest GGUF type": 0.85})
+    suite = "Granite Q4_K_M, KL from its weights in fp32"
+    yield Target(
+        suite, "over llama.cpp's", find.ratio(suite, "mean", OURS, ours="llama.cpp"), 1, True
+    )
+    for state, measure, goal in (
+        ("warm", "loading, s", 1.5),
+        ("warm", "private memory after loading, MB", 300),
+        ("cold", "first two tokens, s", 20),
+        ("warm", "peak at depth 8,192 beyond weights and cache, MB", 300),
+    ):
+        value = find.numbers("Granite Q4_K_M, starting", f"{state} kernel cache").get(measure)
+        yield Target(f"Granite Q4_K_M, {state}", measure, value, goal, True)
+
+
+def decoder_targets(find: Lookup) -> Iterator[Target]:
+    goals = {"decode at 0": {"best peer": 1.3, LIMIT: 0.7}}
+    goals |= {f"decode at {depth}": {"best peer": 1.5, LIMIT: 0.6} for depth in (2048, 8192)}
+    goals |= {
+        case: {"best peer": 1.3} for case in ("prompt of 512", "prompt of 2048", "eight at once")
+    }
+    for kind, ours in (("Q8_0", f"{OURS}, int8"), ("Q8_0", OURS), ("Q4_0", OURS), ("Q4_K_M", OURS)):
+        for case, goal in goals.items():
+            yield from find.against(f"Granite {kind}, tokens/s", case, goal, ours)
+    for result in find.results:
+        if (result.suite, result.contender) == ("Sampling", OURS):
+            yield Target(f"Sampling, {result.case}", "ms", result.seconds * 1e3, 0.3, True)
+
+
 def targets(results: list[Result]) -> list[Target]:
     find = Lookup(results)
-    return [
-        *optimizer_targets(find),
-        *layer_targets(find),
-        *model_targets(find),
-        *thread_targets(find),
-    ]
+    kinds = (
+        optimizer_targets,
+        layer_targets,
+        thread_targets,
+        format_targets,
+        decoder_targets,
+        model_targets,
+    )
+    return [target for kind in kinds for target in kind(find)]

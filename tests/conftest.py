@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Threads that spin while they wait would starve the other test processes.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import numbakern
 from numbakern.runtime import stalls, threads
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 _SHARED = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("ci", max_examples=60, derandomize=True, **_SHARED)
 settings.register_profile("brief", max_examples=20, derandomize=True, **_SHARED)

@@ -91,9 +91,15 @@ def block(
     return x + layer.gain * feed_forward(normed, body)
 
 
-def logits(model: Description, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-    """In float64, for ids, positions and a boolean mask, all [B, T]."""
-    x = functional.embedding(ids, model.embedding).double() * model.embedding_gain
+def logits(
+    model: Description,
+    ids: Tensor,
+    positions: Tensor,
+    mask: Tensor,
+    dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    """For ids, positions and a boolean mask, all [B, T]."""
+    x = functional.embedding(ids, model.embedding).to(dtype) * model.embedding_gain
     for layer in model.blocks:
         x = block(x, layer, model, positions, mask)
     return linear(norm(x, model.norm), model.head) * model.logit_gain

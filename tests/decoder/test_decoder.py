@@ -14,16 +14,17 @@ def fed(decoder, ids, steps):
     return torch.cat([decoder(part, past, keep=None) for part in ids.split(steps, 1)], 1)
 
 
-def test_mixed_weight_formats_err_only_by_the_rounding_of_activations():
-    formats, errors = ("Q4_K", "Q8_0", "BF16", "Q6_K", "Q8_0"), []
-    for rounding in (torch.int16, None):
-        torch.manual_seed(0)
-        model = random_model(formats, 256, experts=2, reordered=True, activation_dtype=rounding)
-        ids, positions, mask = inputs([0, 0], 12)
-        expected = reference.logits(model, ids, positions, mask)
-        errors.append(worst_error(fed(Decoder(model), ids, [9, 2, 1]), expected))
-    assert errors[0] < 5e-4
-    assert 1 / 3 < errors[1] / errors[0] / (32767 / 127) < 3  # as their steps are
+@pytest.mark.parametrize("rounding", [torch.int16, None])
+def test_mixed_weight_formats_err_only_by_the_rounding_of_activations(rounding):
+    formats = ("Q4_K", "Q8_0", "BF16", "Q6_K", "Q8_0")
+    model = random_model(formats, 256, experts=2, reordered=True, activation_dtype=rounding)
+    given = inputs([0, 0], 12)
+    ours, exact = fed(Decoder(model), given[0], [9, 2, 1]), reference.logits(model, *given)
+    if rounding:
+        assert worst_error(ours, exact) < 5e-4
+    else:  # layer by layer in float32, the reference rounds the same values, give or take a few
+        rounded = reference.logits(model, *given, torch.float32).double()
+        assert worst_error(ours, rounded) < worst_error(rounded, exact) / 4
 
 
 def test_the_same_bits_at_any_thread_count(set_threads):

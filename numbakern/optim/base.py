@@ -1,5 +1,6 @@
 """What all the fused optimizers share: the step, and saving and loading."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -35,6 +36,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     _shard_group: Any = None
     _plan: Plan | None = None
     _in_backward: Any = None  # the handle of step_in_backward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of torch's class, and our options."""
+        names = inspect.signature(self._torch_class).parameters
+        given: Any = {name: kwargs.pop(name) for name in list(kwargs) if name not in names}
+        super().__init__(*args, **kwargs)
+        self._adopt(given)
 
     def _adopt(self, given: options.Options) -> None:
         """Take on our options, once torch's constructor has made the groups."""

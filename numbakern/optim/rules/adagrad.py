@@ -78,9 +78,8 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
     ) -> None:
         flags = {"maximize": maximize, "differentiable": differentiable}
         super().__init__(
-            params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags
+            params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, **flags, **options
         )
-        self._adopt(options)
         # torch makes Adagrad's state at once, in the parameter's dtype. Make it again in ours.
         for group in self.param_groups:
             for param in filter(suits_kernel, group["params"]):

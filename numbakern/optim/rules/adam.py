@@ -133,8 +133,8 @@ class FusedAdam(FusedOptimizer, torch.optim.Adam):
             capturable=capturable,
             differentiable=differentiable,
             decoupled_weight_decay=decoupled_weight_decay,
+            **options,
         )
-        self._adopt(options)
 
 
 class FusedAdamW(FusedOptimizer, torch.optim.AdamW):
@@ -160,5 +160,4 @@ class FusedAdamW(FusedOptimizer, torch.optim.AdamW):
         **options: Unpack[Options],
     ) -> None:
         flags = {"maximize": maximize, "capturable": capturable, "differentiable": differentiable}
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **flags)
-        self._adopt(options)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **flags, **options)

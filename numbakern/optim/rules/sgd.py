@@ -70,5 +70,6 @@ class FusedSGD(FusedOptimizer, torch.optim.SGD):
         **options: Unpack[Options],
     ) -> None:
         flags = {"maximize": maximize, "differentiable": differentiable}
-        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, **flags)
-        self._adopt(options)
+        super().__init__(
+            params, lr, momentum, dampening, weight_decay, nesterov, **flags, **options
+        )

@@ -1,4 +1,4 @@
-"""Every name of torch and accelerate that the optimizers use and that they do not promise to keep.
+"""Every name of other libraries that the optimizers use and that they do not promise to keep.
 
 Without one, the feature that needs it raises AttributeError or ImportError before it changes
 anything, unless a note here says otherwise.
@@ -21,6 +21,12 @@ except ImportError:
 __all__ = ["outside_the_compiler"]
 
 HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
+
+
+def is_wrapper(optimizer: Any) -> bool:
+    """accelerate's, Lightning's or Fabric's, which hold the real one as `optimizer`."""
+    names = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+    return any(kind.__name__ in names for kind in type(optimizer).__mro__)
 
 
 def is_zero_tensor(grad: Tensor) -> bool:

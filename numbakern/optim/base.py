@@ -30,12 +30,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     _rule: ClassVar[Rule]
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
 
-    grad_norm: Tensor | None = None
+    # These have no value on the class. Lightning's wrappers inherit from it, and pass on to the
+    # optimizer only what they cannot find there.
+    grad_norm: Tensor | None
     """The last gradient norm before clipping, if `max_grad_norm` or `skip_nonfinite` is set."""
 
-    _shard_group: Any = None
-    _plan: Plan | None = None
-    _in_backward: Any = None  # the handle of step_in_backward
+    _shard_group: Any
+    _plan: Plan | None
+    _in_backward: Any  # the handle of step_in_backward
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes the arguments of torch's class, and our options."""
@@ -44,8 +46,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__(*args, **kwargs)
         self._adopt(given)
 
+    def _fill_in_attributes(self) -> None:
+        for name in ("grad_norm", "_shard_group", "_plan", "_in_backward"):
+            vars(self).setdefault(name, None)
+
     def _adopt(self, given: options.Options) -> None:
         """Take on our options, once torch's constructor has made the groups."""
+        self._fill_in_attributes()
         chosen = options.chosen(given)
         for group in self.param_groups:
             options.check(group)
@@ -154,3 +161,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shard_group": self._shard_group}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "defaults" in state:  # a new copy, and not a call from `load_state_dict`
+            self._fill_in_attributes()

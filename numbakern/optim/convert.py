@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar, Unpack
 
-from ._compat import change_class, is_schedulers_wrapper
+from ._compat import change_class, is_schedulers_wrapper, is_wrapper
 from .base import FusedOptimizer
 from .options import Options, chosen, guard
 from .rules.adagrad import FusedAdagrad
@@ -16,8 +16,8 @@ FUSED_CLASSES = {
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside accelerate's wrapper."""
-    while any(kind.__name__ == "AcceleratedOptimizer" for kind in type(optimizer).__mro__):
+    """The optimizer inside any wrappers of accelerate, Lightning and Fabric."""
+    while is_wrapper(optimizer):
         optimizer = optimizer.optimizer
     return optimizer
 

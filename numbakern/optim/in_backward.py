@@ -113,7 +113,7 @@ class InBackward:
         for hook in self._hooks.values():
             hook.remove()
         if self._optimizer._in_backward is self:
-            del self._optimizer._in_backward
+            self._optimizer._in_backward = None
             delattr(self._optimizer, _compat.HANDLES_SCALER)
 
 

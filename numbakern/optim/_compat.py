@@ -8,6 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -89,12 +90,28 @@ def has_scaled(scaler: Any) -> bool:
     return scaler._scale is not None
 
 
-def backward_roots() -> Any:
-    """The tensors that the backward pass now running was started from."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.autograd.backward.__code__:
+def _backward_frames() -> list[FrameType]:
+    frames, frame = [], inspect.currentframe()
+    while frame:
+        if frame.f_code is torch.autograd.backward.__code__:
+            frames.append(frame)
         frame = frame.f_back
-    return frame.f_locals["tensors"] if frame else ()
+    return frames
+
+
+def backward_roots() -> Any:
+    """The tensors that the outermost backward pass now running was started from."""
+    frames = _backward_frames()
+    return frames[-1].f_locals["tensors"] if frames else ()
+
+
+def is_nested_backward() -> bool:
+    return len(_backward_frames()) > 1
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """torch's, or the copies of it in DeepSpeed, fairscale and Megatron."""
+    return "Checkpoint" in type(node).__name__
 
 
 def after_backward(callback: Callable[[bool], None]) -> None:
@@ -102,3 +119,22 @@ def after_backward(callback: Callable[[bool], None]) -> None:
     current_node = torch._C._current_autograd_node
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: callback(current_node() is None))
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """A nested pass cannot queue on the pass around it, so the next node of that one does."""
+    hooks: list[Any] = []
+
+    def queue_again(_: Any) -> None:
+        while hooks:
+            hooks.pop().remove()
+        after_backward(on_end)
+
+    def on_end(is_outermost: bool) -> None:
+        if is_outermost:
+            callback()
+        else:
+            following = dict(torch._C._current_autograd_node().next_functions)
+            hooks.extend(node.register_prehook(queue_again) for node in following if node)
+
+    after_backward(on_end)

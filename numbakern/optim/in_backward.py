@@ -43,6 +43,20 @@ def _refuse_what_acts_too_late(param: Tensor) -> None:
                 )
 
 
+def _pass_has_reentrant_checkpoint() -> bool:
+    """Such a checkpoint hides which parameters it will read, and add gradients to."""
+    roots = _compat.backward_roots()
+    waiting = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if _compat.is_reentrant_checkpoint(node):
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
+
+
 class InBackward:
     """The handle that `step_in_backward` returns."""
 
@@ -51,7 +65,8 @@ class InBackward:
         self._plans: dict[int, Plan] = {}
         self._hooks: dict[int, Any] = {}
         self._updated: set[int] = set()
-        self._backward_is_over = False
+        self._held: dict[int, list[Member]] = {}  # to be updated when the pass ends
+        self._holds_back = self._backward_is_over = False
         self._check_options()
         self._hook_parameters()
         optimizer._in_backward = self
@@ -84,11 +99,20 @@ class InBackward:
                     "a second backward pass reached the parameters before optimizer.step(); with "
                     "step_in_backward gradients cannot accumulate, so sum the losses or remove it"
                 )
-            if not self._updated:
-                self._check_options()
-                if not self._plans:
-                    _refuse_what_acts_too_late(param)
-                _compat.after_backward(self._on_backward_end)
+            if not (self._updated or self._held):
+                self._on_backward_start(param)
+        except BaseException:
+            param.grad = None
+            raise
+        if self._holds_back or _compat.is_nested_backward():
+            self._holds_back = True
+            self._held[id(param)] = members
+        else:
+            self._update(members)
+
+    def _update(self, members: list[Member]) -> None:
+        param = members[0].param
+        try:
             plan = self._plans.get(id(param))
             self._plans[id(param)] = self._optimizer._update(
                 [param] * len(members), lambda: members, plan
@@ -97,12 +121,21 @@ class InBackward:
         finally:
             param.grad = None
 
-    def _on_backward_end(self, is_outermost: bool) -> None:
-        # Reentrant checkpointing runs a pass inside a node of the real one, which is not over.
-        self._backward_is_over = bool(self._updated) and is_outermost
+    def _on_backward_start(self, param: Tensor) -> None:
+        self._check_options()
+        if not self._plans:
+            _refuse_what_acts_too_late(param)
+        self._holds_back = _pass_has_reentrant_checkpoint()
+        _compat.after_outermost_backward(self._on_backward_end)
+
+    def _on_backward_end(self) -> None:
+        while self._held:
+            self._update(self._held.pop(next(iter(self._held))))
+        self._backward_is_over = bool(self._updated)
 
     def finish_step(self) -> None:
         self._updated.clear()
+        self._held.clear()
         self._backward_is_over = False
         if vars(self._optimizer).pop("found_inf", None) is not None:
             raise RuntimeError(_NO_SCALER)

@@ -70,3 +70,41 @@ def test_what_it_cannot_honour_is_refused(model):
     step_in_backward(optimizer)
     with pytest.raises(RuntimeError, match="already"):
         step_in_backward(optimizer)
+
+
+def reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x: reentrant(net[2], reentrant(net[0], x)),
+        lambda net, x: net[3](net[2](reentrant(net[0], x))),
+        lambda net, x: reentrant(net[2], net[0](x)),
+        lambda net, x: reentrant(lambda y: reentrant(net, reentrant(net, y)), x),
+    ],
+    ids=["both inside", "first inside", "last inside", "nested"],
+)
+def test_a_weight_that_reentrant_checkpoints_share_gets_torchs_result(model, forward):
+    twin = copy.deepcopy(model)
+    ours, theirs = FusedAdamW(model.parameters(), 0.1), torch.optim.AdamW(twin.parameters(), 0.1)
+    step_in_backward(ours)
+    for _ in range(3):
+        for net in (model, twin):
+            forward(net, X.clone().requires_grad_()).square().sum().backward()
+        theirs.step()
+        theirs.zero_grad()
+        assert_close(model.state_dict(), twin.state_dict())
+        with pytest.raises(RuntimeError, match="second backward pass"):
+            model(X).sum().backward()
+        ours.step()
+
+
+def test_other_checkpoints_still_free_each_gradient_at_once(model):
+    step_in_backward(FusedAdamW(model.parameters()))
+    hidden, before, seen = model[0](X), model[3].weight.clone(), []
+    hidden.register_hook(lambda _: seen.append(torch.equal(model[3].weight, before)))
+    checkpoint(model[3], hidden, use_reentrant=False).sum().backward()
+    assert seen == [False]

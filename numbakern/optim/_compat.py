@@ -24,6 +24,16 @@ __all__ = ["outside_the_compiler"]
 HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
 
 
+class MeetsScaler:
+    """Answers GradScaler's question anew at each step."""
+
+    _unscales_in_step: Callable[..., bool]
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._unscales_in_step()
+
+
 def is_wrapper(optimizer: Any) -> bool:
     """accelerate's, Lightning's or Fabric's, which hold the real one as `optimizer`."""
     names = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
@@ -75,7 +85,7 @@ def change_class(optimizer: Any, kind: type, wrapper: Any) -> None:
     add_hooks = optimizer._patch_step_function
     optimizer.__class__ = kind
     add_hooks()
-    # torch's fused=True has promised GradScaler to unscale by itself, which we leave to it.
+    # torch's fused=True has promised GradScaler to unscale by itself, whatever the dtype.
     vars(optimizer).pop(HANDLES_SCALER, None)
     if "step" in vars(optimizer):
         _follow_class(optimizer)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..runtime.interrupts import uninterrupted
-from . import options
-from ._compat import outside_the_compiler
+from . import options, scaling
+from ._compat import MeetsScaler, outside_the_compiler
 from .rule import Group, Rule
 from .state import loading
 from .step.batch import compile_for, numbers
@@ -24,7 +24,7 @@ from .step.plan import Plan
 _grad_of = attrgetter("grad")
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(MeetsScaler, torch.optim.Optimizer):
     """A subclass names its rule, and inherits from torch's optimizer of that rule as well."""
 
     _rule: ClassVar[Rule]
@@ -73,11 +73,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._in_backward is not None:
-            self._in_backward.finish_step()
-        params = [param for group in self.param_groups for param in group["params"]]
-        self._plan = self._update(params, self._members, self._plan)
+        try:
+            if self._in_backward is not None:
+                self._in_backward.finish_step()
+            if (unscale := scaling.unscaling(self)) is not None:
+                params = [param for group in self.param_groups for param in group["params"]]
+                self._plan = self._update(params, self._members, self._plan, unscale)
+        except BaseException:
+            scaling.forget(self)
+            raise
         return loss
+
+    def _unscales_in_step(self) -> bool:
+        if self._in_backward is not None:
+            return True  # to meet any scaler, and refuse it
+        # A wrapper has no groups of its own, and `step` would not see a scale that was left on it.
+        return scaling.has_float16_gradient(vars(self).get("param_groups", []))
 
     def _members(self) -> list[Member]:
         listed = [
@@ -86,7 +97,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return [Member(*pair, number) for number, pair in enumerate(listed)]
 
     def _update(
-        self, params: list[Tensor], members: Callable[[], Sequence[Member]], plan: Plan | None
+        self,
+        params: list[Tensor],
+        members: Callable[[], Sequence[Member]],
+        plan: Plan | None,
+        unscale: float = 1.0,
     ) -> Plan:
         """Update `params`, by `plan` if it still holds. Returns the plan to try next time."""
         groups, grads = self.param_groups, list(map(_grad_of, params))
@@ -98,12 +113,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if guard.max_grad_norm is not None or guard.skip_nonfinite:
             options.check(guard._asdict())
             norm, is_finite = grad_norm(plan, params, self._shard_group)
+            norm *= unscale
             dtype = torch.float64 if params and params[0].dtype is torch.float64 else torch.float32
             self.grad_norm = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype)
             if guard.max_grad_norm is not None:
                 clip = min(guard.max_grad_norm / (norm + 1e-6), 1.0)  # NaN stays, as in torch
         if is_finite or not guard.skip_nonfinite:
-            self._carry_out(plan, clip)
+            self._carry_out(plan, clip * unscale)
         plan.release()
         return plan
 

@@ -70,7 +70,6 @@ class InBackward:
         self._check_options()
         self._hook_parameters()
         optimizer._in_backward = self
-        setattr(optimizer, _compat.HANDLES_SCALER, True)  # to meet any scaler
 
     def _check_options(self) -> None:
         if options.guard(self._optimizer.param_groups) != options.Guard():
@@ -137,7 +136,7 @@ class InBackward:
         self._updated.clear()
         self._held.clear()
         self._backward_is_over = False
-        if vars(self._optimizer).pop("found_inf", None) is not None:
+        if hasattr(self._optimizer, "found_inf"):
             raise RuntimeError(_NO_SCALER)
         self._hook_parameters()  # those that were added or unfrozen since
 
@@ -147,7 +146,6 @@ class InBackward:
             hook.remove()
         if self._optimizer._in_backward is self:
             self._optimizer._in_backward = None
-            delattr(self._optimizer, _compat.HANDLES_SCALER)
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:

@@ -48,3 +48,10 @@ def test_step_in_backward_reaches_the_optimizer(wrap):
         param.sum().backward()
         assert param.tolist() == [-step] * 4
         wrapped.step()
+
+
+def test_a_scale_that_the_step_would_miss_is_refused(wrap):
+    param, scaler = parameter(4, dtype=torch.float16), torch.amp.GradScaler("cpu", 2.0)
+    scaler.scale(param.float().sum()).backward()
+    with pytest.raises(ValueError, match="unscale FP16"):
+        scaler.step(wrap(FusedSGD([param])))

@@ -1,6 +1,7 @@
 """Optimizer steps beside every peer, the options, and whole training iterations."""
 
 import copy
+import itertools
 import statistics
 import time
 from functools import partial
@@ -68,6 +69,20 @@ def _with_denormal_moments(params):
     return Contender(lambda _: optimizer.step())
 
 
+def _with_one_idle(kind, params):
+    """Another tensor has no gradient at each step, as an expert that no token chose."""
+    optimizer, turns = kind(params, **ARGUMENTS), itertools.cycle(params)
+    optimizer.step()
+
+    def run(_):
+        param = next(turns)
+        grad, param.grad = param.grad, None
+        optimizer.step()
+        param.grad = grad
+
+    return Contender(run)
+
+
 def _torch_clipping(params):
     optimizer = torch.optim.AdamW(params, fused=True, **ARGUMENTS)
     return shared.stepping(
@@ -100,6 +115,13 @@ def options():
         yield from run(rule, shared.entrants(params, rule, default_loop=False))
         small = shared.entrants(shared.parameters([1024] * 1000), rule, default_loop=False)
         yield from race("Small tensors", rule, 1000, small, 1)
+    experts = shared.parameters([1024] * 1000)
+    idle = {
+        OURS: partial(_with_one_idle, FusedAdamW, experts),
+        "none idle": _ours(experts),
+        "torch fused": partial(_with_one_idle, partial(torch.optim.AdamW, fused=True), experts),
+    }
+    yield from race("Small tensors", "AdamW, one idle in turn", 1000, idle, 1)
     yield from run(
         "clipping",
         {

@@ -15,6 +15,7 @@ from . import options, scaling
 from ._compat import MeetsScaler, outside_the_compiler
 from .rule import Group, Rule
 from .state import loading
+from .step.attendance import Attendance
 from .step.batch import compile_for, numbers
 from .step.fallback import torch_update
 from .step.members import Member
@@ -106,9 +107,11 @@ class FusedOptimizer(MeetsScaler, torch.optim.Optimizer):
         """Update `params`, by `plan` if it still holds. Returns the plan to try next time."""
         groups, grads = self.param_groups, list(map(_grad_of, params))
         guard = options.guard(groups)
+        attendance = plan.attendance if plan else Attendance()
+        attendance.note(grads)
         if plan is None or not plan.refresh(groups, params, grads, self.state):
             start = self.defaults.get(self._rule.start_key, 0)
-            plan = Plan(self._rule, groups, members(), self.state, start)
+            plan = Plan(self._rule, groups, members(), self.state, start, attendance)
         clip, is_finite = 1.0, True
         if guard.max_grad_norm is not None or guard.skip_nonfinite:
             options.check(guard._asdict())

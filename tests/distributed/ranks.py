@@ -136,6 +136,17 @@ def check_resuming_on_another_number_of_ranks():
         assert_fused(optimizer)
 
 
+def check_shards_that_are_idle_in_turn():
+    models = network(), sharded_network()
+    for model in models:
+        optimizer, params = FusedAdamW(model.parameters(), **CLIP), list(model.parameters())
+        for step in range(8):
+            for param in params:
+                param.grad = None if param is params[step % 4] else param.detach() + 1
+            optimizer.step()
+    assert_close(*map(whole, models))
+
+
 def check_sharded_experts():
     torch.manual_seed(0)
     original, x = random_layer(128, 301), torch.randn(5, 128, requires_grad=True)

@@ -59,11 +59,20 @@ class Batch:
     def __init__(self, variant: Variant, rows: Sequence[Row]) -> None:
         self.variant = variant
         self.table = np.array(rows, _ROW)
-        lengths = -(-self.table["size"] // ALIGNMENT) * ALIGNMENT
-        self.table["start"] = np.cumsum(lengths) - lengths
-        self.length = int(lengths.sum())
+        self._sizes, self._steps = self.table["size"].copy(), self.table["step"].copy()
+        self.length = self._line_up()
         self._squares: tuple[Runner, np.ndarray] | None = None
         self._share_out()
+
+    def _line_up(self) -> int:
+        lengths = -(-self.table["size"] // ALIGNMENT) * ALIGNMENT
+        self.table["start"] = np.cumsum(lengths) - lengths
+        return int(lengths.sum())
+
+    def select(self, is_active: np.ndarray) -> None:
+        """Empty the other rows. These close up, so that they are summed as they would be alone."""
+        self.table["size"], self.table["step"] = self._sizes * is_active, self._steps * is_active
+        self._line_up()
 
     def _line(self, task_elements: int) -> Line:
         address = self.table.ctypes.data

@@ -1,4 +1,4 @@
-"""Each parameter that has a gradient, checked, and what is to be done with it."""
+"""Each parameter, checked, and what is to be done with it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -124,13 +124,20 @@ def _check_torch_can_honour(name: str, group: Group, param: Tensor) -> None:
     )
 
 
+def _expected_grad(param: Tensor) -> Tensor:
+    """A tensor like the gradient that an idle parameter will get. It is never read."""
+    dtype = getattr(param, "grad_dtype", None) or param.dtype
+    return param if dtype is param.dtype else torch.empty_like(param, dtype=dtype)
+
+
 def examine(
     member: Member, rule: Rule, group: Group, state: Mapping[str, Any], start: float
 ) -> KernelWork | None:
     """Check a parameter, changing nothing. Returns None if torch must update it."""
     param, grad, name = member.param, member.param.grad, f"parameter {member.number}"
-    assert grad is not None
-    if is_zero_tensor(grad):
+    if grad is None:
+        grad = _expected_grad(param)
+    elif is_zero_tensor(grad):
         grad = param.grad = torch.zeros_like(param, dtype=grad.dtype)
     _check_tensors(name, rule, param, grad)
     check_state(name, rule, group, param, state)

@@ -34,7 +34,8 @@ class Written:
         clashes = self._starts < self._reach[:-1]  # with an earlier one
         clashes[:-1] |= self._ends[:-1] > self._starts[1:]  # or with the next
         owners = set(self._owners[clashes].tolist())
-        grads = np.array([_extent(work.grad) for work in works], np.int64).reshape(-1, 2)
+        read = [(0, 0) if w.member.param.grad is None else _extent(w.grad) for w in works]
+        grads = np.array(read, np.int64).reshape(-1, 2)
         for reader in self.touches(grads[:, 0], grads[:, 1] - grads[:, 0]).nonzero()[0].tolist():
             start, end = grads[reader]
             owners |= {reader, *self._owners[(self._starts < end) & (self._ends > start)].tolist()}

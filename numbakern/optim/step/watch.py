@@ -4,7 +4,8 @@ With a thousand small tensors this is most of a step, so each pass over them sta
 here keeps a gradient or a moment alive.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import compress, repeat
 from operator import getitem
 from typing import Any
 
@@ -19,6 +20,10 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+def _fingerprint_each(grads: Sequence[Tensor]) -> list[Hashable]:
+    return list(map(fingerprinter(), zip(grads), repeat(())))
+
+
 class Watch:
     """The parameters, gradients and state of `works`, as they are now."""
 
@@ -29,19 +34,35 @@ class Watch:
         self._owners = [number for number, work in enumerate(works) for _ in work.state]
         self._keys = [key for work in works for key in work.state]
         written = (*(w.param for w in works), *(t for w in works for t in w.state.values()))
-        self._fingerprint = fingerprinter()(tuple(work.grad for work in works), written)
+        grads = tuple(work.grad for work in works)
+        self._fingerprint = fingerprinter()(grads, written)
+        self._written_fingerprint = fingerprinter()((), written)
+        self._grad_fingerprints = _fingerprint_each(grads)
 
-    def grad_addresses(self, grads: list[Tensor], states: Mapping[Tensor, Any]) -> list[int] | None:
-        """Where the gradients lie now, or None if anything else about the tensors has changed."""
+    def grad_addresses(
+        self, grads: list[Any], states: Mapping[Tensor, Any], is_active: list[bool] | None
+    ) -> list[int] | None:
+        """Where the gradients lie now, or None if anything else about the tensors has changed.
+
+        `is_active` says which gradients exist, unless all do. The others are left out.
+        """
         owners: list[Any] = list(map(states.get, self._params)) if self._keys else []
         try:
             state = map(getitem, map(owners.__getitem__, self._owners), self._keys)
             written = (*self._params, *state)
         except (KeyError, TypeError):  # some of the state is gone
             return None
+        placements = self._placements
+        if is_active:
+            grads = list(compress(grads, is_active))
+            placements = list(compress(placements, is_active))
         if self._is_sharded:
-            if list(map(shards.placement, grads)) != self._placements:
+            if list(map(shards.placement, grads)) != placements:
                 return None
             written, grads = tuple(map(shards.local, written)), list(map(shards.local, grads))
-        now = fingerprinter()(tuple(grads), written)
-        return addresses(grads) if now and now == self._fingerprint else None
+        if is_active:
+            now = [fingerprinter()((), written), *_fingerprint_each(grads)]
+            then = [self._written_fingerprint, *compress(self._grad_fingerprints, is_active)]
+        else:
+            now, then = [fingerprinter()(tuple(grads), written)], [self._fingerprint]
+        return addresses(grads) if all(now) and now == then else None

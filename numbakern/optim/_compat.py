@@ -24,14 +24,17 @@ __all__ = ["outside_the_compiler"]
 HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
 
 
+class _AskedEachTime:
+    """A property that an instance may still overwrite, as torch's constructors do."""
+
+    def __get__(self, optimizer: Any, kind: type) -> bool:
+        return optimizer is not None and optimizer._unscales_in_step()
+
+
 class MeetsScaler:
-    """Answers GradScaler's question anew at each step."""
+    """Answers GradScaler with the subclass's `_unscales_in_step()`."""
 
-    _unscales_in_step: Callable[..., bool]
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        return self._unscales_in_step()
+    _step_supports_amp_scaling: Any = _AskedEachTime()
 
 
 def is_wrapper(optimizer: Any) -> bool:

@@ -46,8 +46,8 @@ def _refuse_what_acts_too_late(param: Tensor) -> None:
 def _pass_has_reentrant_checkpoint() -> bool:
     """Such a checkpoint hides which parameters it will read, and add gradients to."""
     roots = _compat.backward_roots()
-    waiting = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen = {None}
+    waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
     while waiting:
         if (node := waiting.pop()) not in seen:
             if _compat.is_reentrant_checkpoint(node):

@@ -4,9 +4,11 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as distributed
 from torch.testing import assert_close
 
-from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD
+from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD, fuse
 from tests.support import parameter, train, twins
 
 KINDS = [
@@ -141,3 +143,19 @@ def test_a_copy_trains_and_the_original_stays(duplicate):
     assert torch.equal(model.weight, before)
     train(optimizer, 2)
     assert torch.equal(model.weight, other_model.weight)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_options_can_be_added_after_loading_torchs_distributed_checkpoint(tmp_path):
+    model, options = torch.nn.Linear(9, 9).bfloat16(), {"max_grad_norm": 1, "master_weights": True}
+    train(theirs := torch.optim.AdamW(model.parameters()), 2)
+    dcp.save(distributed.get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
+    model.zero_grad()
+    twin = copy.deepcopy(model)
+    ours = FusedAdamW(twin.parameters())
+    dcp.load(state := distributed.get_optimizer_state_dict(twin, ours), checkpoint_id=tmp_path)
+    distributed.set_optimizer_state_dict(twin, ours, state)
+    for optimizer in (ours, theirs):
+        train(fuse(optimizer, **options), 2, first=2)
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=0)
+    assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)

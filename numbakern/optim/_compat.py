@@ -1,4 +1,4 @@
-"""Every name of torch and accelerate that the optimizers use and that they do not promise to keep.
+"""Every name of other libraries that the optimizers use and that they do not promise to keep.
 
 Without one, the feature that needs it raises AttributeError or ImportError before it changes
 anything, unless a note here says otherwise.
@@ -8,6 +8,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +22,25 @@ except ImportError:
 __all__ = ["outside_the_compiler"]
 
 HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
+
+
+class _AskedEachTime:
+    """A property that an instance may still overwrite, as torch's constructors do."""
+
+    def __get__(self, optimizer: Any, kind: type) -> bool:
+        return optimizer is not None and optimizer._unscales_in_step()
+
+
+class MeetsScaler:
+    """Answers GradScaler with the subclass's `_unscales_in_step()`."""
+
+    _step_supports_amp_scaling: Any = _AskedEachTime()
+
+
+def is_wrapper(optimizer: Any) -> bool:
+    """accelerate's, Lightning's or Fabric's, which hold the real one as `optimizer`."""
+    names = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+    return any(kind.__name__ in names for kind in type(optimizer).__mro__)
 
 
 def is_zero_tensor(grad: Tensor) -> bool:
@@ -68,7 +88,7 @@ def change_class(optimizer: Any, kind: type, wrapper: Any) -> None:
     add_hooks = optimizer._patch_step_function
     optimizer.__class__ = kind
     add_hooks()
-    # torch's fused=True has promised GradScaler to unscale by itself, which we leave to it.
+    # torch's fused=True has promised GradScaler to unscale by itself, whatever the dtype.
     vars(optimizer).pop(HANDLES_SCALER, None)
     if "step" in vars(optimizer):
         _follow_class(optimizer)
@@ -83,12 +103,28 @@ def has_scaled(scaler: Any) -> bool:
     return scaler._scale is not None
 
 
-def backward_roots() -> Any:
-    """The tensors that the backward pass now running was started from."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not torch.autograd.backward.__code__:
+def _backward_frames() -> list[FrameType]:
+    frames, frame = [], inspect.currentframe()
+    while frame:
+        if frame.f_code is torch.autograd.backward.__code__:
+            frames.append(frame)
         frame = frame.f_back
-    return frame.f_locals["tensors"] if frame else ()
+    return frames
+
+
+def backward_roots() -> Any:
+    """The tensors that the outermost backward pass now running was started from."""
+    frames = _backward_frames()
+    return frames[-1].f_locals["tensors"] if frames else ()
+
+
+def is_nested_backward() -> bool:
+    return len(_backward_frames()) > 1
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """torch's, or the copies of it in DeepSpeed, fairscale and Megatron."""
+    return "Checkpoint" in type(node).__name__
 
 
 def after_backward(callback: Callable[[bool], None]) -> None:
@@ -96,3 +132,22 @@ def after_backward(callback: Callable[[bool], None]) -> None:
     current_node = torch._C._current_autograd_node
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: callback(current_node() is None))
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """A nested pass cannot queue on the pass around it, so the next node of that one does."""
+    hooks: list[Any] = []
+
+    def queue_again(_: Any) -> None:
+        while hooks:
+            hooks.pop().remove()
+        after_backward(on_end)
+
+    def on_end(is_outermost: bool) -> None:
+        if is_outermost:
+            callback()
+        else:
+            following = dict(torch._C._current_autograd_node().next_functions)
+            hooks.extend(node.register_prehook(queue_again) for node in following if node)
+
+    after_backward(on_end)

@@ -1,5 +1,6 @@
 """What all the fused optimizers share: the step, and saving and loading."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from operator import attrgetter
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..runtime.interrupts import uninterrupted
-from . import options
-from ._compat import outside_the_compiler
+from . import options, scaling
+from ._compat import MeetsScaler, outside_the_compiler
 from .rule import Group, Rule
 from .state import loading
+from .step.attendance import Attendance
 from .step.batch import compile_for, numbers
 from .step.fallback import torch_update
 from .step.members import Member
@@ -23,21 +25,35 @@ from .step.plan import Plan
 _grad_of = attrgetter("grad")
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(MeetsScaler, torch.optim.Optimizer):
     """A subclass names its rule, and inherits from torch's optimizer of that rule as well."""
 
     _rule: ClassVar[Rule]
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
 
-    grad_norm: Tensor | None = None
+    # These have no value on the class. Lightning's wrappers inherit from it, and pass on to the
+    # optimizer only what they cannot find there.
+    grad_norm: Tensor | None
     """The last gradient norm before clipping, if `max_grad_norm` or `skip_nonfinite` is set."""
 
-    _shard_group: Any = None
-    _plan: Plan | None = None
-    _in_backward: Any = None  # the handle of step_in_backward
+    _shard_group: Any
+    _plan: Plan | None
+    _in_backward: Any  # the handle of step_in_backward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of torch's class, and our options."""
+        names = inspect.signature(self._torch_class).parameters
+        given: Any = {name: kwargs.pop(name) for name in list(kwargs) if name not in names}
+        super().__init__(*args, **kwargs)
+        self._adopt(given)
+
+    def _fill_in_attributes(self) -> None:
+        for name in ("grad_norm", "_shard_group", "_plan", "_in_backward"):
+            vars(self).setdefault(name, None)
 
     def _adopt(self, given: options.Options) -> None:
         """Take on our options, once torch's constructor has made the groups."""
+        self._fill_in_attributes()
         chosen = options.chosen(given)
         for group in self.param_groups:
             options.check(group)
@@ -58,11 +74,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._in_backward is not None:
-            self._in_backward.finish_step()
-        params = [param for group in self.param_groups for param in group["params"]]
-        self._plan = self._update(params, self._members, self._plan)
+        try:
+            if self._in_backward is not None:
+                self._in_backward.finish_step()
+            if (unscale := scaling.unscaling(self)) is not None:
+                params = [param for group in self.param_groups for param in group["params"]]
+                self._plan = self._update(params, self._members, self._plan, unscale)
+        except BaseException:
+            scaling.forget(self)
+            raise
         return loss
+
+    def _unscales_in_step(self) -> bool:
+        if self._in_backward is not None:
+            return True  # to meet any scaler, and refuse it
+        # A wrapper has no groups of its own, and `step` would not see a scale that was left on it.
+        return scaling.has_float16_gradient(vars(self).get("param_groups", []))
 
     def _members(self) -> list[Member]:
         listed = [
@@ -71,24 +98,31 @@ class FusedOptimizer(torch.optim.Optimizer):
         return [Member(*pair, number) for number, pair in enumerate(listed)]
 
     def _update(
-        self, params: list[Tensor], members: Callable[[], Sequence[Member]], plan: Plan | None
+        self,
+        params: list[Tensor],
+        members: Callable[[], Sequence[Member]],
+        plan: Plan | None,
+        unscale: float = 1.0,
     ) -> Plan:
         """Update `params`, by `plan` if it still holds. Returns the plan to try next time."""
         groups, grads = self.param_groups, list(map(_grad_of, params))
         guard = options.guard(groups)
+        attendance = plan.attendance if plan else Attendance()
+        attendance.note(grads)
         if plan is None or not plan.refresh(groups, params, grads, self.state):
             start = self.defaults.get(self._rule.start_key, 0)
-            plan = Plan(self._rule, groups, members(), self.state, start)
+            plan = Plan(self._rule, groups, members(), self.state, start, attendance)
         clip, is_finite = 1.0, True
         if guard.max_grad_norm is not None or guard.skip_nonfinite:
             options.check(guard._asdict())
             norm, is_finite = grad_norm(plan, params, self._shard_group)
+            norm *= unscale
             dtype = torch.float64 if params and params[0].dtype is torch.float64 else torch.float32
             self.grad_norm = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype)
             if guard.max_grad_norm is not None:
                 clip = min(guard.max_grad_norm / (norm + 1e-6), 1.0)  # NaN stays, as in torch
         if is_finite or not guard.skip_nonfinite:
-            self._carry_out(plan, clip)
+            self._carry_out(plan, clip * unscale)
         plan.release()
         return plan
 
@@ -146,3 +180,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shard_group": self._shard_group}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "defaults" in state:  # a new copy, and not a call from `load_state_dict`
+            self._fill_in_attributes()

@@ -1,7 +1,7 @@
 """A whole transformer in one native call, on weights in any format. It knows no transformers."""
 
 from .cache import Cache
-from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
+from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm, Turns
 from .model import Decoder
 from .switch import is_enabled, set_enabled
 
@@ -15,6 +15,7 @@ __all__ = [
     "Linear",
     "Mixture",
     "Norm",
+    "Turns",
     "is_enabled",
     "set_enabled",
 ]

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.scratch import aligned_bytes
-from ..runtime.tensors import FLOAT_DTYPES, check_storage
+from ..runtime.tensors import FLOAT_DTYPES, check, check_storage
 from .kernels.heads import Shelf
 
 SPARE_TOKENS = 64  # and a quarter more each time that it grows, so that copying costs little
@@ -61,6 +62,29 @@ class LayerCache:
 
     def span(self, start: int, stop: int) -> Tensor:
         return self.memory.narrow(3, start - self.first, stop - start)
+
+
+class FixedLayer(NamedTuple):
+    """Stands in for a `LayerCache`, in a model's own static cache. It never moves or grows."""
+
+    keys: Tensor
+    values: Tensor
+    shape: tuple[int, int, int, int]  # of both: batch, key heads, room, width
+    dtype: torch.dtype
+    window: None = None
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.keys.data_ptr(), self.values.data_ptr(), prod(self.shape[2:]))
+
+    def reserve(self, length: int, more: int) -> bool:
+        for tensor in (self.keys, self.values):
+            check("the cache", tensor, (self.dtype,))
+            if tensor.shape != self.shape or not tensor.is_contiguous() or tensor.is_neg():
+                raise ValueError(f"the cache must be contiguous, and of shape {list(self.shape)}")
+        if not 0 <= length <= self.shape[2] - more:
+            raise ValueError(f"the cache has no room for {more} tokens after {length}")
+        return False
 
 
 class Cache:

@@ -8,7 +8,7 @@ from ..quantized.formats import FLOAT_FORMATS, INT8
 from ..quantized.stored import Stored, check_rows, check_stored
 from ..quantized.tensor import QuantizedWeight
 from ..runtime.tensors import FLOAT_DTYPES, check
-from .description import Attention, Description, FeedForward, Linear, Mixture, Norm
+from .description import Attention, Description, FeedForward, Linear, Mixture, Norm, Turns
 
 MAX_HEAD_DIM = 256  # a block of queries then fits the stack
 
@@ -100,9 +100,17 @@ def _mixture(name: str, layer: Mixture, dim: int) -> None:
         _router(f"{name}.shared_gate", layer.shared_gate, 1, dim)
 
 
+def _rotary(rotary: Tensor | Turns) -> None:
+    if not isinstance(rotary, Turns):
+        return check_rows("frequencies", rotary, FLOAT_DTYPES, (rotary.numel(),))
+    check("frequencies.table", table := rotary.table, FLOAT_DTYPES)
+    if table.shape[2:] != (2,) or not table.is_contiguous() or table.is_neg():
+        raise ValueError("frequencies.table must be contiguous, and [positions, half a head, 2]")
+
+
 def check_description(model: Description) -> None:
     _, dim = _linear("embedding", Linear(model.embedding), None, None, may_reorder=False)
-    check_rows("frequencies", model.frequencies, FLOAT_DTYPES, (model.frequencies.numel(),))
+    _rotary(model.frequencies)
     if not 0 < model.head_dim <= MAX_HEAD_DIM or model.dtype not in FLOAT_DTYPES:
         raise ValueError(f"heads may be up to {MAX_HEAD_DIM} wide, and dtype one of {FLOAT_DTYPES}")
     for number, (norm, body, _) in enumerate(model.blocks):

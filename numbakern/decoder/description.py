@@ -30,7 +30,7 @@ class Norm(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Causal, with rotary positions on a head's two halves, and keys shared by groups of heads."""
+    """Causal, with rotary positions, and keys shared by groups of heads."""
 
     query: Linear
     key: Linear
@@ -72,20 +72,28 @@ class Block(NamedTuple):
     gain: float = 1.0
 
 
+class Turns(NamedTuple):
+    """Rotary positions that are looked up, for a model that has rounded or rescaled its own."""
+
+    table: Tensor  # [positions, half a head's width, 2]: a cosine and a sine
+
+
 class Description(NamedTuple):
     embedding: Tensor  # [vocabulary, D]
     blocks: tuple[Block, ...]
     norm: Norm
     head: Linear
-    frequencies: Tensor  # of the rotary positions, in radians: [half a head's width]
+    frequencies: Tensor | Turns  # of the rotary positions, in radians: [half a head's width]
     rotary_gain: float = 1.0  # on their sines and cosines
     embedding_gain: float = 1.0
     logit_gain: float = 1.0
     dtype: torch.dtype = torch.float32  # of the logits. With 16 bits, int8 weights meet int16.
+    rotates_neighbours: bool = False  # channel 2i turns with 2i + 1, not i with i + half a head
 
     @property
     def head_dim(self) -> int:
-        return 2 * len(self.frequencies)
+        rotary = self.frequencies
+        return 2 * (rotary.table.shape[1] if isinstance(rotary, Turns) else len(rotary))
 
     @property
     def attentions(self) -> list[Attention]:

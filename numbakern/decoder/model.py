@@ -12,7 +12,7 @@ from ..runtime.tensors import check, contiguous
 from ..runtime.threads import threads
 from .cache import Cache
 from .checks import check_description
-from .description import Description, tensors_in
+from .description import Description, Turns, tensors_in
 from .phases import MAX_DECODED_TOKENS, Shape, build
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
@@ -83,6 +83,8 @@ class Decoder:
             raise ValueError(f"keep is {keep!r}; use a positive integer, or None for all tokens")
         past, first_kept = cache.length, max(tokens - (keep or tokens), 0)
         positions, mask = _positions(positions, ids, past), _mask(mask, batch, past + tokens)
+        if isinstance(turns := self.description.frequencies, Turns):
+            _check_within(positions, len(turns.table))
 
         shelves = array("q")
         for layer in cache.layers:
@@ -133,6 +135,12 @@ def _positions(positions: Tensor | None, ids: Tensor, past: int) -> Tensor:
     if positions.shape not in (ids.shape, (1, ids.shape[1])):
         raise ValueError(f"positions has shape {list(positions.shape)}, but ids {list(ids.shape)}")
     return positions.expand(ids.shape)
+
+
+def _check_within(positions: Tensor, count: int) -> None:
+    for extreme in map(int, positions.aminmax()):
+        if not 0 <= extreme < count:
+            raise ValueError(f"positions holds {extreme}, but the rotary table has {count} rows")
 
 
 def _mask(mask: Tensor | None, batch: int, length: int) -> Tensor | None:

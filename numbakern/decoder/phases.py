@@ -18,7 +18,7 @@ from ..quantized.weights import is_int8
 from ..runtime.program import Program, Runner
 from ..runtime.tensors import FORMATS, floats_of, typed
 from .checks import row_order, stored
-from .description import Attention, Description, FeedForward, Linear, Mixture, Norm
+from .description import Attention, Description, FeedForward, Linear, Mixture, Norm, Turns
 from .kernels import decoding, prompts, rotary, stream
 from .kernels.heads import AttendJob, Heads, Shelf
 
@@ -135,7 +135,7 @@ class _Builder:
             FORMATS[shape.cache_dtype],
         )
         turning = rotary.RotateJob(heads, keys, values, self.turns, half=width // 2, scale=scale)
-        program.add(rotary.rotate_kernel(format), turning, self.rows)
+        program.add(rotary.rotate_kernel(format, self.model.rotates_neighbours), turning, self.rows)
 
         is_decoding, mixed = shape.tokens <= MAX_DECODED_TOKENS, self.room(query_heads * width)
         job = AttendJob(
@@ -199,9 +199,13 @@ class _Builder:
             describe(program, table), len(model.embedding), self.ids, _singles(out)
         )
         program.add(expand_kernel(table.format), looking_up, self.rows)
-        frequencies, half = floats_of(model.frequencies), len(model.frequencies)
+        if isinstance(model.frequencies, Turns):
+            kernel, frequencies = rotary.look_up_kernel, floats_of(model.frequencies.table)
+        else:
+            kernel, frequencies = rotary.turns_kernel, floats_of(model.frequencies)
+        half = model.head_dim // 2
         turning = rotary.TurnsJob(self.positions, frequencies, half, model.rotary_gain, self.turns)
-        program.add(rotary.turns_kernel, turning, self.rows, waits=False)
+        program.add(kernel, turning, self.rows, waits=False)
 
     def head(self, adding: stream.NormJob) -> None:
         model, program, shape = self.model, self.program, self.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..moe.reference import activate
-from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
+from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm, Turns
 
 Chooser = Callable[[Tensor, int], Tensor]  # of a router's logits and a count: the experts to take
 
@@ -32,9 +32,14 @@ def norm(x: Tensor, layer: Norm) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, model: Description) -> Tensor:
-    angles = (positions[:, None, :, None].float() * model.frequencies.float()).double()
-    (a, b), cos, sin = x.chunk(2, -1), angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1) * model.rotary_gain
+    if isinstance(model.frequencies, Turns):
+        cos, sin = model.frequencies.table[positions[:, None]].to(x.dtype).unbind(-1)
+    else:
+        angles = (positions[:, None, :, None].float() * model.frequencies.float()).double()
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    shape, axis = ((-1, 2), -1) if model.rotates_neighbours else ((2, -1), -2)
+    a, b = x.unflatten(-1, shape).unbind(axis)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2) * model.rotary_gain
 
 
 def attention(

@@ -3,7 +3,16 @@
 import torch
 
 from numbakern import QuantizedWeight
-from numbakern.decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
+from numbakern.decoder import (
+    Attention,
+    Block,
+    Description,
+    FeedForward,
+    Linear,
+    Mixture,
+    Norm,
+    Turns,
+)
 from tests.support import random_stored
 
 VOCABULARY = 50
@@ -22,6 +31,8 @@ def random_model(
     biased=False,
     shared=None,
     renormalize=True,
+    neighbours=False,
+    table=False,
     **rounding,
 ):
     """Attention, a mixture, attention and a dense block. With two experts, routing is fixed."""
@@ -56,12 +67,16 @@ def random_model(
     extras = (shared and feed_forward(), router(1) if shared == "gated" else None)
     mixture = Mixture(router(experts), feed_forward(experts), 2, renormalize, *extras)
     bodies = attention(window), mixture, attention(None), feed_forward()
+    frequencies = 100.0 ** -torch.linspace(0, 1, width // 2)
     return Description(
         embedding=linear(VOCABULARY, dim).weight,
         blocks=tuple(Block(norm(dim), body, 0.7) for body in bodies),
         norm=norm(dim),
         head=linear(VOCABULARY, dim, biased=False),
-        frequencies=100.0 ** -torch.linspace(0, 1, width // 2),
+        frequencies=Turns(torch.rand(600, width // 2, 2).bfloat16() - 0.5)
+        if table
+        else frequencies,
+        rotates_neighbours=neighbours,
         rotary_gain=1.1,
         embedding_gain=dim**0.5,
         logit_gain=0.3,

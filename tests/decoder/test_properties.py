@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbakern.decoder import Decoder, model, reference
+from numbakern.decoder.cache import FixedLayer
 from tests.decoder.models import inputs, random_model
 from tests.support import worst_error
 
@@ -18,6 +19,8 @@ OPTIONS = {
     "biased": st.booleans(),
     "shared": st.sampled_from([None, "plain", "gated"]),
     "renormalize": st.booleans(),
+    "neighbours": st.booleans(),
+    "table": st.booleans(),
 }
 
 
@@ -54,3 +57,14 @@ def test_a_narrow_cache_costs_only_its_rounding(dtype):
     logits = torch.cat([decoder(part, cache, keep=None) for part in ids.split([28, 1, 1], 1)], 1)
     error = worst_error(logits, reference.logits(description, ids, positions, mask))
     assert 1e-5 < error < 2 * torch.finfo(dtype).eps
+
+
+def test_a_rotary_table_and_a_fixed_cache_are_not_overrun():
+    decoder, ids = Decoder(random_model(table=True)), torch.tensor([[1, 2]])
+    for first in (-1, 599):
+        with pytest.raises(ValueError, match="the rotary table has 600 rows"):
+            decoder(ids, positions=torch.tensor([[first, first + 1]]))
+    cache, shape = decoder.new_cache(), (1, 2, 1, 64)
+    cache.layers = [FixedLayer(*torch.zeros(2, *shape), shape, cache.dtype)] * 2
+    with pytest.raises(ValueError, match="no room for 2 tokens after 0"):
+        decoder(ids, cache)

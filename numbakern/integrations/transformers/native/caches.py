@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ....decoder import Cache, Decoder
 from ....decoder.cache import LayerCache
-from .families import Unsupported
+from ...native import Unsupported
 
 
 class _Link(NamedTuple):

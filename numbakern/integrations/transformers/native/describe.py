@@ -9,9 +9,10 @@ from ....decoder import Attention, Block, Description, FeedForward, Linear, Mixt
 from ....moe.layer import Int8Experts
 from ....quantized.tensor import QuantizedWeight
 from ....runtime._compat import is_hooked
+from ...native import Unsupported
 from ..linear import Int8Linear
 from . import _compat
-from .families import FAMILIES, ROTARY_TYPES, SETTINGS, SWITCHES, Unsupported, window_of
+from .families import FAMILIES, ROTARY_TYPES, SETTINGS, SWITCHES, window_of
 
 _ACTIVATIONS = {"SiLUActivation": "silu", "SiLU": "silu"}
 _OURS = (nn.Linear, nn.Embedding, nn.ModuleList, Int8Linear, Int8Experts)

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-
-class Unsupported(Exception):
-    """Carries the reason why a model or a call goes through transformers' own modules."""
+from ...native import Unsupported
 
 
 class Family(NamedTuple):

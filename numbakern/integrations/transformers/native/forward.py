@@ -1,8 +1,5 @@
 """A model's `forward`: the native decoder where it is faithful, and otherwise the model's own."""
 
-import inspect
-import threading
-from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +10,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 from ....decoder import Decoder, is_enabled
 from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
-from ....runtime._compat import has_global_hooks, may_be_in_forward_mode, needs_dispatcher
 from ....runtime.tensors import is_plain
+from ...native import State, Unsupported, Watch, check_unobserved, replace_forward
 from . import _compat, caches
 from .describe import describe
-from .families import FAMILIES, SWITCHES, Unsupported
+from .families import FAMILIES, SWITCHES
 from .probe import probe
-from .watch import Watch
 
 _HONOURED = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _HONOURED |= {"return_dict", "cache", "past_key_values"}
@@ -51,23 +47,9 @@ def _find_path(model: Any) -> _Path:
         decoder, dtype = found, _cache_dtype(model, description.dtype)
     except (Unsupported, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = str(error)  # whatever is really wrong, the model's own forward will say
-    return _Path(Watch(model, model.config.model_type in FAMILIES), decoder, reason, dtype)
-
-
-class _State:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._path: _Path | None = None
-
-    def __reduce__(self) -> Any:
-        return _State, ()  # a copy of the model finds its own path
-
-    def path(self, model: Any) -> _Path:
-        if (path := self._path) is None or not path.watch.sees_no_change():
-            self._path = None  # and with it the weights that the model may have let go of
-            with self._lock:
-                path = self._path = self._path or _find_path(model)
-        return path
+    is_known = model.config.model_type in FAMILIES
+    sources = [vars(_compat.modeling_module(model.config))] if is_known else []
+    return _Path(Watch(model, sources), decoder, reason, dtype)
 
 
 def _check_call(model: Any, given: dict[str, Any]) -> None:
@@ -78,8 +60,7 @@ def _check_call(model: Any, given: dict[str, Any]) -> None:
     for tensor in (ids, *(t for t in (mask, positions) if t is not None)):
         if not (isinstance(tensor, Tensor) and is_plain(tensor) and tensor.dim() == 2):
             raise Unsupported("an input is not a plain CPU tensor of two dimensions")
-    if needs_dispatcher(given["input_ids"]) or may_be_in_forward_mode() or has_global_hooks():
-        raise Unsupported("a tracer, a profiler or a global hook is watching")
+    check_unobserved(given["input_ids"])
     if (
         model.training
         or torch.is_autocast_enabled("cpu")
@@ -95,7 +76,7 @@ def _check_call(model: Any, given: dict[str, Any]) -> None:
         raise Unsupported("the positions mark packed sequences")
 
 
-def _natively(model: Any, state: _State, given: dict[str, Any]) -> Any:
+def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
     _check_call(model, given)
     if torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
         raise Unsupported("a gradient is needed")
@@ -127,7 +108,7 @@ def _natively(model: Any, state: _State, given: dict[str, Any]) -> Any:
     return output if return_dict else output.to_tuple()
 
 
-def _forward(model: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_compiling() and is_enabled() and len(args) <= 2:
         given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
         try:
@@ -142,13 +123,7 @@ def install(model: Any) -> None:
     """Let a quantised model of a known family use the native decoder."""
     is_causal = type(model).__name__.endswith("ForCausalLM")
     if is_causal and model.config.model_type in FAMILIES and "forward" not in vars(model):
-        forward: Any = partial(_forward, model, _State())
-        # `generate` asks for the signature at every token. Annotations would not all pickle.
-        parameters = inspect.signature(model.forward).parameters.values()
-        forward.__signature__ = inspect.Signature(
-            [p.replace(annotation=p.empty) for p in parameters]
-        )
-        model.forward = update_wrapper(forward, model.forward, ("__name__", "__doc__"), ())
+        replace_forward(model, _forward, State(_find_path))
 
 
 def which_path(model: Any) -> str:

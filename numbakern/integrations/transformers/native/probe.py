@@ -9,19 +9,11 @@ import torch
 from torch import Tensor
 
 from ....decoder import Attention, Block, Description, reference
+from ...native import Unsupported
+from ...native.probing import TOLERANCES, check_close, one_of_each_kind
 from .describe import feed_forward_of, layers_of
-from .families import Unsupported
 
 _POSITIONS = (0, 1, 7, 100)
-# Both sides round in the model's dtype, and to 8 bits before a block format, in their own order.
-_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.03, torch.bfloat16: 0.08}
-
-
-def _outline(part: Any) -> Any:
-    """A part of a description without its numbers, so that layers of one kind are equal."""
-    if isinstance(part, Tensor):
-        return part.shape
-    return (type(part), *map(_outline, part)) if isinstance(part, tuple) else part
 
 
 def _run_theirs(model: Any, layer: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Any]:
@@ -45,7 +37,7 @@ def _run_theirs(model: Any, layer: Any, x: Tensor, positions: Tensor) -> tuple[T
 
 
 def _check_layer(model: Any, number: int, blocks: tuple[Block, ...], whole: Description) -> None:
-    tolerance, generator = _TOLERANCES[whole.dtype], torch.Generator().manual_seed(0)
+    tolerance, generator = TOLERANCES[whole.dtype], torch.Generator().manual_seed(0)
     shape = (1, len(_POSITIONS), whole.embedding.shape[1])
     # Small, so that adding to it loses no bit of what a block gives.
     x = (torch.randn(shape, generator=generator, dtype=torch.float32) / 64).to(whole.dtype)
@@ -64,21 +56,11 @@ def _check_layer(model: Any, number: int, blocks: tuple[Block, ...], whole: Desc
         if isinstance(block.body, Attention):
             block = block._replace(body=block.body._replace(window=None))
         ours = reference.block(before, block, whole, positions, everything, as_they_chose)
-        noise = torch.finfo(whole.dtype).eps * theirs.float().norm()
-        if (
-            not (ours - theirs).float().norm()
-            <= tolerance * (theirs - before).float().norm() + noise
-        ):
-            kind = type(block.body).__name__
-            raise Unsupported(
-                f"the {kind} of layer {number} computes something else than the decoder's"
-            )
+        check_close(f"the {type(block.body).__name__} of layer {number}", ours, theirs, before)
 
 
 @torch.no_grad()
 def probe(model: Any, description: Description) -> None:
     """Raises Unsupported if a layer differs. Windows lie in the mask, which this does not reach."""
-    pairs = list(zip(description.blocks[::2], description.blocks[1::2], strict=True))
-    kinds = {_outline(pair): number for number, pair in reversed(list(enumerate(pairs)))}
-    for number in kinds.values():
-        _check_layer(model, number, pairs[number], description)
+    for number, blocks in one_of_each_kind(description).items():
+        _check_layer(model, number, blocks, description)

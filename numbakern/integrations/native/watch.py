@@ -1,24 +1,24 @@
 """Noticing, at every token, that a model has been edited since it was described."""
 
 import re
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
-from ....quantized.tensor import QuantizedWeight
-from ....runtime.identities import identities
-from ._compat import modeling_module
+from ...quantized.tensor import QuantizedWeight
+from ...runtime.identities import identities
 
 _IDLE = re.compile("state_dict|backward|with_kwargs|always_called")  # these change no output
 _forward_of = attrgetter("forward")
 
 
 class Watch:
-    """Which objects a model's modules, its config and its source file hold, as they are now.
+    """Which objects a model's modules, its config and some more `sources` hold, as they are now.
 
     Values of tensors are not its business: the decoder reads those where they lie.
     """
 
-    def __init__(self, model: Any, is_known: bool) -> None:
+    def __init__(self, model: Any, sources: Iterable[dict[str, Any]] = ()) -> None:
         modules, tensors = list(model.modules()), (*model.parameters(), *model.buffers())
         weights = [t for t in tensors if isinstance(t, QuantizedWeight)]
         self._config, self._classes = model.config, list({type(module) for module in modules})
@@ -26,8 +26,7 @@ class Watch:
         # Children, parameters, buffers and each kind of hook have a dict of their own.
         tables = [(name, v) for m in modules for name, v in vars(m).items() if isinstance(v, dict)]
         self._tables = tuple(table for name, table in tables if not _IDLE.search(name))
-        if is_known:
-            self._tables += (vars(modeling_module(model.config)),)
+        self._tables += tuple(sources)
         # Kept, so that no new object can take the address of one of these.
         self._kept = [list(table.values()) for table in (*map(vars, self._objects), *self._tables)]
         self._seen = self._look()

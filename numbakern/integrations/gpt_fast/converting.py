@@ -1,13 +1,12 @@
-"""gpt-fast's models on numbakern's layers."""
+"""Swapping a model's layers for ours."""
 
 import torch
 from torch import nn
 
-from ..moe import MoEFeedForward
-from ..quantized.linear import Int8Linear
-from ._compat import move_hooks
-
-__all__ = ["convert"]
+from ...moe import MoEFeedForward
+from ...quantized.linear import Int8Linear
+from .._compat import move_hooks
+from .forward import install
 
 
 def _replacement(module: nn.Module, activation_dtype: torch.dtype | None) -> nn.Module | None:
@@ -37,6 +36,8 @@ def convert(model: nn.Module, *, activation_dtype: torch.dtype | None = None) ->
     int8 weights are shared, so a memory-mapped checkpoint stays mapped. Float experts are
     quantised, and float linear layers stay. Hooks move to the new modules, and their handles still
     work. A model with nothing to swap raises ValueError.
+
+    gpt-fast's Mixtral then runs on the native decoder whenever no gradient is needed.
     """
     swaps: list[tuple[nn.Module, str, nn.Module]] = []
 
@@ -56,4 +57,5 @@ def convert(model: nn.Module, *, activation_dtype: torch.dtype | None = None) ->
     for parent, name, new in swaps:
         _keep_hooks(getattr(parent, name), new)
         setattr(parent, name, new)
+    install(model)
     return model

@@ -36,7 +36,7 @@ def _generate(model, ids, new_tokens, past=None):
     )
 
 
-def _ours(model, rows, new_tokens, past=None):
+def ours(model, rows, new_tokens, past=None):
     """A deep context is carried on from turn to turn, as in a chat. So is llama.cpp's."""
     state = [torch.tensor(rows), copy.deepcopy(past)]
 
@@ -47,9 +47,9 @@ def _ours(model, rows, new_tokens, past=None):
     return Contender(run)
 
 
-def _theirs(kind, setting, rows, new_tokens, state=None):
+def theirs(path, setting, rows, new_tokens, state=None):
     room = len(rows[0]) + new_tokens + SPARE * bool(state)
-    model = llama.Llama(llama.granite(kind), room, *setting, len(rows))
+    model = llama.Llama(path, room, *setting, len(rows))
     if state:
         model.restore(state())
 
@@ -61,19 +61,25 @@ def _theirs(kind, setting, rows, new_tokens, state=None):
     return Contender(run)
 
 
-def _limit(model, depth, streams):
-    """What decoding reads: the chosen share of the experts, all else, and a 16-bit cache."""
-    description, parts = describe(model), []
+def _limit(model, depth, new_tokens, streams):
+    """What decoding reads: a few experts, others for each token; all else; and a 16-bit cache."""
+    description, mixtures = describe(model), []
+    always = list(tensors_in(description.head))
     for _, body, _ in description.blocks:
         if isinstance(body, Mixture):
-            parts += [t[: body.chosen] for t in tensors_in(body.experts)] + [body.router.weight]
+            mixtures += [stack.split(body.chosen) for stack in tensors_in(body.experts)]
+            always.append(body.router.weight)
         else:
-            parts += [
+            always += [
                 *tensors_in(body),
                 torch.ones(2 * depth * len(body.key.weight), dtype=torch.half),
             ]
-    read = probes.reader([*parts, *tensors_in(description.head)], streams)
-    return Contender(lambda _: [read() for _ in range(NEW_TOKENS)])
+    reads = [probes.reader([*always, *chosen], streams) for chosen in zip(*mixtures, strict=True)]
+    return Contender(lambda _: [reads[token % len(reads)]() for token in range(new_tokens)])
+
+
+def limits(model, depth, new_tokens):
+    return {f"{LIMIT} {n} streams": partial(_limit, model, depth, new_tokens, n) for n in (1, 4)}
 
 
 @torch.no_grad()
@@ -109,15 +115,15 @@ def beside_llama_cpp():
         for case, (rows, new_tokens, depth) in cases.items():
             past = our_past(depth) if depth else None
             entrants = {
-                name: partial(_ours, m, rows, new_tokens, past) for name, m in models.items()
+                name: partial(ours, m, rows, new_tokens, past) for name, m in models.items()
             }
             for name, setting in llama.SETTINGS.items():
                 state = partial(their_past, depth, setting[1]) if depth else None
-                entrants[name] = partial(_theirs, kind, setting, rows, new_tokens, state)
+                entrants[name] = partial(
+                    theirs, llama.granite(kind), setting, rows, new_tokens, state
+                )
             if depth is not None:
-                entrants |= {
-                    f"{LIMIT} {n} streams": partial(_limit, models[OURS], depth, n) for n in (1, 4)
-                }
+                entrants |= limits(models[OURS], depth, new_tokens)
             size = len(rows) * new_tokens if new_tokens > 1 else len(rows[0])
             results = race(f"Granite {kind}, tokens/s", case, size, entrants, 1.5)
             if case == f"prompt of {PROMPTS[0]}":  # its logits, against llama.cpp's

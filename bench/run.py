@@ -39,6 +39,8 @@ SECTIONS = {
     "one-thread": ("layers", "narrowed", ("One thread",), {"OMP_NUM_THREADS": "1"}),
     "model": ("model", "speed", (), {}),
     "decoding": ("decoding", "beside_llama_cpp", (), {}),
+    "shapes": ("shapes", "beside_llama_cpp", (), {}),
+    "gpt-fast": ("gpt_fast", "beside_the_compiler", (), {}),
     "sampling": ("sampling", "one_token", (), {}),
     "gguf": ("gguf_model", "loading_and_quality", (), {}),
     "quality": ("model", "quality", (), {}),

@@ -285,18 +285,23 @@ def _encoded(values, kind, random):
     try:
         return gguf.quantize(values, kind)
     except NotImplementedError:
-        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (values.size // block, block_bytes), dtype=np.uint8)
+        return _random_blocks(values.shape, values.std(), kind, random)
+
+
+def _random_blocks(shape, spread, kind, random):
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (np.prod(shape) // block, block_bytes), dtype=np.uint8)
     _set_scale(blocks, kind, 2**-7)
-    _set_scale(blocks, kind, 2**-7 * values.std() / gguf.dequantize(blocks[:64], kind).std())
-    return blocks.reshape(*values.shape[:-1], -1)
+    _set_scale(blocks, kind, 2**-7 * spread / gguf.dequantize(blocks[:64], kind).std())
+    return blocks.reshape(*shape[:-1], -1)
 
 
 def write(path, contents, types="F32", tensors_per_part=0, **options):
     """Returns the file's path, or its first part's.
 
     `types` is the type of every matrix, or a function from a matrix's name in the file to its type.
-    Norms, biases, routers and convolutions stay F32, as in real files.
+    Norms, biases, routers and convolutions stay F32, as in real files. A matrix on the meta device
+    becomes random blocks that keep the size of their input.
     """
     metadata, random = dict(contents.metadata), np.random.default_rng(0)
     architecture = metadata.pop("general.architecture")
@@ -311,7 +316,11 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
         is_small = tensor.dim() == 1 or re.search("bias|gate_inp|conv1d", name)
         type_name = "F32" if is_small else types(name) if callable(types) else types
         kind = gguf.GGMLQuantizationType[type_name]
-        writer.add_tensor(name, _encoded(tensor.contiguous().numpy(), kind, random), raw_dtype=kind)
+        if tensor.is_meta:
+            data = _random_blocks(tensor.shape, tensor.shape[-1] ** -0.5, kind, random)
+        else:
+            data = _encoded(tensor.contiguous().numpy(), kind, random)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -49,7 +49,9 @@ def adam_step(
     >>> param
     array([0.9, 0.9, 0.9])
     """
-    optim.check(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay)
+    optim.check(
+        param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled
+    )
     for task in prange(-(-param.size // TASK)):
         # Made here, since prange cannot carry a named tuple into its body.
         h = hyperparameters(lr, beta1, beta2, eps, weight_decay, decoupled)

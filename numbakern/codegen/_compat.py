@@ -18,7 +18,12 @@ try:
     from numba.core.caching import NullCache
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.registry import cpu_target
-    from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+    from numba.core.typing.templates import (
+        AbstractTemplate,
+        builtin_registry,
+        infer_global,
+        signature,
+    )
 
     _Library, _Codegen = codegen.AOTCodeLibrary, codegen.AOTCPUCodegen
     _Flags, _compile = compiler.Flags, compiler.compile_extra
@@ -97,6 +102,14 @@ def redirect_cache(
 
     if all(hasattr(compiler.CompileResult, method) for method in ("_reduce", "_rebuild")):
         dispatcher._cache = Cache()
+
+
+def overloads_of(function: Any) -> list[Any]:
+    """What `@overload` has registered to stand for a function in compiled code."""
+    kinds = [kind for value, kind in builtin_registry.globals if value is function]
+    return [
+        getattr(t, "_overload_func", t) for kind in kinds for t in getattr(kind, "templates", ())
+    ]
 
 
 def numpy_cpu_features() -> dict[str, bool]:

@@ -20,6 +20,7 @@ import numba
 import numpy as np
 
 from .._version import __version__
+from ._compat import overloads_of
 from .target import TARGET
 
 # Their code is covered by their version.
@@ -90,7 +91,7 @@ class _Walk:
         if function.__globals__.get("__package__") == __package__:  # TOOLCHAIN covers its globals
             return _hash(function.__qualname__, self.value(used, ()))
         found = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        return _hash(self.value((function.__code__, used, found), names))
+        return _hash(self.value((function.__code__, used, found, overloads_of(function)), names))
 
     def value(self, value: Any, names: tuple[str, ...]) -> Any:
         """Something whose repr tells `value` from any other. `names` may be a module's members."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +16,13 @@ SPARE_TOKENS = 64  # and a quarter more each time that it grows, so that copying
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """From numpy, which asks for huge pages. It can be used inside inference mode and outside."""
+    """From numpy, which asks for huge pages. Zeros, since saving a view saves the rest too."""
     with torch.inference_mode(False):
-        return torch.from_numpy(aligned_bytes(prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        return (
+            torch.from_numpy(aligned_bytes(prod(shape) * dtype.itemsize, np.zeros))
+            .view(dtype)
+            .view(shape)
+        )
 
 
 class LayerCache:

@@ -25,6 +25,12 @@ def _splits(length: int) -> int:
     return min(1 << ((length - 1) // SPLIT_TOKENS).bit_length(), MAX_SPLITS)
 
 
+def _sizes(model: Description) -> tuple[Any, int]:
+    """What the caches and the logits must hold."""
+    heads = tuple((len(a.key.weight) // model.head_dim, a.window) for a in model.attentions)
+    return (heads, model.head_dim), len(model.head.weight)
+
+
 class Decoder:
     """Runs a `Description`: prompts, single tokens and padded batches. It gives no gradients.
 
@@ -35,12 +41,7 @@ class Decoder:
     def __init__(self, description: Description) -> None:
         check_description(description)
         self.description, self._tensors = description, tuple(tensors_in(description))
-        width = description.head_dim
-        self._form = (
-            tuple((len(a.key.weight) // width, a.window) for a in description.attentions),
-            width,
-        )
-        self._vocabulary = len(description.head.weight)
+        self._form, self._vocabulary = _sizes(description)
         self._programs: dict[Any, Runner] = {}
 
     def __reduce__(self) -> Any:
@@ -49,6 +50,9 @@ class Decoder:
     def new_cache(self, batch: int = 1, dtype: torch.dtype | None = None) -> Cache:
         """An empty one, by default in the description's dtype."""
         return Cache(batch, *self._form, dtype or self.description.dtype)
+
+    def has_trainable_weights(self) -> bool:
+        return any(tensor.requires_grad for tensor in self._tensors)
 
     def fits(self, cache: Cache, batch: int) -> bool:
         return isinstance(cache, Cache) and cache.form == self._form and cache.batch == batch
@@ -113,6 +117,10 @@ class Decoder:
         model, key = self.description, (shape, threads(), fingerprinter()((), self._tensors))
         if (program := self._programs.get(key)) is None or not key[-1]:
             check_description(model)
+            if _sizes(model) != (self._form, self._vocabulary):
+                raise ValueError(
+                    "the vocabulary or the key heads have been resized; make a new Decoder"
+                )
             if len(self._programs) >= MAX_PROGRAMS:
                 self._programs.clear()
             program = self._programs[key] = build(model, shape)

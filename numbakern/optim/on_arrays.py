@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import types
 from numba.extending import overload, register_jitable
 
 from ..codegen import Vector, address_of, elements, inline, load, prefetch, store
@@ -32,18 +33,24 @@ def check(*arguments: Any) -> None:
 
 
 @overload(check, strict=False, jit_options={"fastmath": False})
-def _check(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay):  # type: ignore[no-untyped-def]
+def _check(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay, decoupled):  # type: ignore[no-untyped-def]
     for name, kind in zip(_ARRAYS, (param, grad, exp_avg, exp_avg_sq), strict=True):
         check_array(name, kind, FLOATS if name == "param" else [param.dtype])
+        if not kind.ndim:
+            raise ValueError(f"{name} has no dimension; pass {name}.reshape(1)")
         if kind.ndim != param.ndim:
             raise ValueError(f"{name} has {kind.ndim} dimensions, but param has {param.ndim}")
         if name != "grad" and not kind.mutable:
-            raise ValueError(f"{name} is read-only, but is updated in place; pass a copy")
+            raise ValueError(f"{name} is read-only, but is updated in place; pass a writable array")
     numbers = {"step": step, "lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps}
     for name, kind in (numbers | {"weight_decay": decay}).items():
         check_number(name, kind)
+    if not isinstance(decoupled, (types.Boolean, types.Integer)):
+        raise TypeError(f"decoupled must be True or False, but is {decoupled}")
 
-    def check_values(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay):  # type: ignore[no-untyped-def]
+    def check_values(
+        param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay, decoupled
+    ):  # type: ignore[no-untyped-def]
         if not step >= 1:
             raise ValueError("step counts from 1")
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):

@@ -77,6 +77,10 @@ def is_hooked(module: nn.Module) -> bool:
         return True
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
 def has_global_hooks(_bare: nn.Module = nn.Identity()) -> bool:  # noqa: B008
     return is_hooked(_bare)
 

@@ -1,5 +1,7 @@
 """Working memory for one call."""
 
+from typing import Any
+
 import numpy as np
 
 from ..codegen import CACHE_LINE
@@ -27,8 +29,8 @@ def aligned(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
-def aligned_bytes(size: int) -> np.ndarray:
-    memory = np.empty(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages
+def aligned_bytes(size: int, make: Any = np.empty) -> np.ndarray:
+    memory = make(size + CACHE_LINE, np.uint8)  # numpy asks for huge pages
     return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 

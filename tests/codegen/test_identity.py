@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from numba.extending import overload
 
 from numbakern.codegen import inline
 from numbakern.optim.base import FusedOptimizer
@@ -70,3 +71,10 @@ def test_hyperparameters_are_bound_by_name_and_type():
     assert stepped(by_the_record, lambda _: types.SimpleNamespace(**other_order)) == 2.5
     with pytest.raises(TypeError, match=r"Hyperparameters\.times cannot be 2\.5"):
         stepped(by_the_record, lambda _: Hyperparameters(2.5, True, 1))
+
+
+def test_an_overload_counts_and_not_only_its_stub():
+    for gain in (2.0, 5.0):
+        stub = eval("lambda: None", {})
+        overload(stub)(eval(f"lambda: lambda: {gain}", {}))
+        assert stepped(notebook("g * gain()", gain=stub)["rule"]) == gain

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import weakref
 from contextlib import contextmanager
 
 import peft
 import pytest
 import torch
 from transformers import DynamicCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as ATTENTION
 from transformers.models.llama import modeling_llama
 
 from numbakern import decoder
@@ -165,18 +167,33 @@ def double_output(module):
     module.register_forward_hook(lambda _, __, out: 2 * out)
 
 
+def see_all(**_):
+    return torch.ones(2, 1, 12, 12, dtype=torch.bool)
+
+
+def own_value(_, query, *__, **___):
+    return query.transpose(1, 2), None
+
+
+def negated(embedding, ids):
+    return -embedding.weight[ids]
+
+
 EDITS = {
     "hook": (lambda m, _: double_output(m.model.layers[1].mlp), "has a hook"),
     "forward": (lambda m, _: setattr(m.model.norm, "forward", torch.tanh), "forward of its own"),
     "module": (lambda m, _: setattr(m.model.layers[0].mlp, "act_fn", torch.nn.Tanh()), "is a Tanh"),
     "class": (
         lambda _, p: p.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda _, x: x),
-        "replaced",
+        "does not know",
     ),
     "function": (
-        lambda _, p: p.setattr(modeling_llama, "rotate_half", torch.neg),
+        lambda _, p: p.setattr(modeling_llama, "rotate_half", torch.nn.functional.relu),
         "something else",
     ),
+    "mask": (lambda _, p: p.setattr(modeling_llama, "create_causal_mask", see_all), "replaced"),
+    "attention": (lambda _, p: p.setitem(ATTENTION._global_mapping, "sdpa", own_value), "replaced"),
+    "embedding": (lambda _, p: p.setattr(torch.nn.Embedding, "forward", negated), "does not know"),
     "setting": (lambda m, _: setattr(m.config, "is_causal", False), "setting is_causal"),
     "adapter": (lambda m, _: peft.inject_adapter_in_model(LORA, m).eval(), "does not know"),
     "number": (lambda m, _: setattr(m.model.layers[1].self_attn, "scaling", 2.0), None),
@@ -241,3 +258,40 @@ def test_copies_and_pickles_use_their_own_weights(native_calls):
     assert len(native_calls) == 3
     with pytest.raises(IndexError, match="ids holds 160"):
         model(torch.tensor([[5, 160]]))
+
+
+def test_the_model_is_still_an_ordinary_object(native_calls):
+    model = quantised("llama")
+    model(TOKENS, output_hidden_states=True)  # which leaves hooks of transformers' own behind
+    model(TOKENS)
+    shallow = copy.copy(model)
+    shallow._modules = shallow._modules | {"lm_head": torch.nn.Linear(64, 7)}
+    assert (shallow(TOKENS).logits.shape[-1], model(TOKENS).logits.shape[-1]) == (7, 160)
+    assert (len(native_calls), model.forward.__self__) == (3, model)
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
+
+
+@pytest.mark.parametrize("rows", [100, 5000])
+def test_a_head_that_is_resized_in_place(rows):
+    model = quantize_model(tiny_model("llama"), modules_to_not_convert=["lm_head"])
+    model(TOKENS)
+    model.lm_head.weight.data = torch.randn(rows, 64)
+    assert_close(*both_ways(lambda: model(TOKENS).logits))
+
+
+def test_edits_that_replace_no_parameter():
+    model = quantised("llama").requires_grad_(False)
+
+    def with_other_keys():
+        cache = model(TOKENS)[1]
+        cache.layers[0].keys.data = -cache.layers[0].keys
+        return model(TOKENS[:, :1], past_key_values=cache).logits
+
+    assert_close(*both_ways(with_other_keys))
+    weight = model.model.norm.weight
+    del model.model.norm.weight
+    with torch.enable_grad():
+        model.model.norm.weight = weight * torch.ones(64, requires_grad=True)
+        assert model(TOKENS).logits.requires_grad

@@ -9,7 +9,7 @@ from dis import get_instructions
 from types import CodeType, FunctionType
 from typing import Any
 
-from ..native import Unsupported
+from ..native import Unsupported, own_forward
 
 _AXES = range(-4, 5)
 _ROOTS = ("forward", "__call__", "update")  # the last is the cache's
@@ -48,7 +48,7 @@ class Code:
                 value = space.get(name, _ABSENT)
                 if value is not _ABSENT or name in _ROOTS:
                     self._names[id(space), name] = space, name, value
-                    self._read(getattr(value, "__func__", value))
+                    self._read(own_forward(getattr(value, "__func__", value)))
 
     def _read(self, value: Any) -> None:
         if isinstance(value, (int, float)):

@@ -11,7 +11,7 @@ from ...decoder import Decoder, is_enabled
 from ...decoder.cache import FixedLayer
 from ...runtime.fingerprints import fingerprinter
 from ...runtime.tensors import is_plain
-from ..native import State, Unsupported, Watch, check_unobserved, replace_forward
+from ..native import State, Unsupported, Watch, check_unobserved, is_installed, replace_forward
 from .code import Code
 from .describe import describe, own_classes
 from .probe import probe
@@ -26,8 +26,8 @@ class _Watch(Watch):
         self.code, self.tensors = Code(own_classes(model)), (*model.parameters(), *model.buffers())
         super().__init__(model)
 
-    def _look(self) -> tuple[Any, ...]:
-        return super()._look(), self.code.is_unchanged(), fingerprinter()((), self.tensors)
+    def _look(self, model: Any) -> tuple[Any, ...]:
+        return super()._look(model), self.code.is_unchanged(), fingerprinter()((), self.tensors)
 
 
 class _Path(NamedTuple):
@@ -102,12 +102,9 @@ def _natively(model: Any, state: State[_Path], ids: Tensor, positions: Tensor) -
 
 
 def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and is_enabled() and len(args) + len(kwargs) == 2:
-        try:
-            return _natively(model, state, *args, *map(kwargs.get, _ARGUMENTS[len(args) :]))
-        except Unsupported:
-            pass
-    return type(model).forward(model, *args, **kwargs)
+    if len(args) + len(kwargs) != 2:
+        raise Unsupported("it takes two arguments")
+    return _natively(model, state, *args, *map(kwargs.get, _ARGUMENTS[len(args) :]))
 
 
 def install(model: Any) -> None:
@@ -118,13 +115,13 @@ def install(model: Any) -> None:
         and "forward" not in vars(model)
         and tuple(inspect.signature(model.forward).parameters) == _ARGUMENTS
     ):
-        replace_forward(model, _forward, State(_find_path))
+        replace_forward(model, _forward, _find_path)
 
 
 def which_path(model: Any) -> str:
     """Says whether a converted model runs on the native decoder, and if not, why."""
-    if getattr(model.forward, "func", None) is not _forward:
-        reason = "it is not a converted Transformer of gpt-fast's, or its forward has been replaced"
+    if not is_installed(model):
+        reason = "it is not a converted Transformer of gpt-fast's"
     else:
         reason = _find_path(model).reason if is_enabled() else "the native decoder is turned off"
     return f"the model's own modules, since {reason}" if reason else "the native decoder"

@@ -1,6 +1,21 @@
 """What it takes to put the native decoder inside a model, whichever library that comes from."""
 
-from .forward import State, Unsupported, check_unobserved, replace_forward
+from .forward import (
+    State,
+    Unsupported,
+    check_unobserved,
+    is_installed,
+    own_forward,
+    replace_forward,
+)
 from .watch import Watch
 
-__all__ = ["State", "Unsupported", "Watch", "check_unobserved", "replace_forward"]
+__all__ = [
+    "State",
+    "Unsupported",
+    "Watch",
+    "check_unobserved",
+    "is_installed",
+    "own_forward",
+    "replace_forward",
+]

@@ -1,16 +1,26 @@
-"""Standing in for a model's `forward`, and remembering which way the model runs."""
+"""Standing in for a model's `forward`, and remembering which way the model runs.
+
+The class's `forward` is wrapped, and looks for a `State` on the instance. A function on the
+instance would hold the model, which would outlive `del`, and a shallow copy would run the original.
+"""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from contextlib import suppress
+from functools import wraps
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from ...decoder import is_enabled
 from ...runtime._compat import has_global_hooks, may_be_in_forward_mode, needs_dispatcher
+from .watch import STATE
 
 Path = TypeVar("Path")
+_locks: dict[int, threading.Lock] = {}  # by process, since a fork can leave one held
 
 
 class Unsupported(Exception):
@@ -18,21 +28,45 @@ class Unsupported(Exception):
 
 
 class State(Generic[Path]):
-    """Keeps what `find` says of a model, for as long as the `watch` in that sees no change."""
+    """Keeps what `find` says of a model, for as long as the `watch` in that sees no change.
 
-    def __init__(self, find: Callable[[Any], Path]) -> None:
-        self._find, self._lock = find, threading.Lock()
+    `run(model, state, ...)` takes a call, or raises Unsupported.
+    """
+
+    def __init__(self, kind: Any, run: Callable[..., Any], find: Callable[[Any], Path]) -> None:
+        self.run, self._kind, self._find = run, kind, find
         self._path: Any = None
+        if not hasattr(kind.forward, STATE):
+            kind.forward = _wrapped(kind.forward)
 
     def __reduce__(self) -> Any:
-        return State, (self._find,)  # a copy of the model finds its own path
+        return State, (self._kind, self.run, self._find)  # a copy of the model finds its own path
 
     def path(self, model: Any) -> Path:
-        if (path := self._path) is None or not path.watch.sees_no_change():
+        if (path := self._path) is None or not path.watch.sees_no_change(model):
             self._path = None  # and with it the weights that the model may have let go of
-            with self._lock:
-                path = self._path = self._path or self._find(model)
+            with _locks.setdefault(os.getpid(), threading.Lock()):
+                path = self._path = self._find(model)
         return path
+
+
+def _wrapped(own: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(own)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and is_enabled() and (state := self.__dict__.get(STATE)):
+            with suppress(Unsupported):
+                return state.run(self, state, *args, **kwargs)
+        return own(self, *args, **kwargs)
+
+    # `generate` asks for the signature at every token.
+    vars(forward).update({STATE: own, "__signature__": inspect.signature(own)})
+    return forward
+
+
+def own_forward(function: Any) -> Any:
+    """What a function of ours stands in for, or any other function itself."""
+    is_ours = getattr(function, "__globals__", None) is globals()
+    return function.__wrapped__ if is_ours else function
 
 
 def check_unobserved(ids: Tensor) -> None:
@@ -40,10 +74,9 @@ def check_unobserved(ids: Tensor) -> None:
         raise Unsupported("a tracer, a profiler or a global hook is watching")
 
 
-def replace_forward(model: Any, function: Callable[..., Any], state: State[Any]) -> None:
-    """Calls then go to `function(model, state, ...)`."""
-    forward: Any = partial(function, model, state)
-    # `generate` asks for the signature at every token. Annotations would not all pickle.
-    parameters = inspect.signature(model.forward).parameters.values()
-    forward.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    model.forward = update_wrapper(forward, model.forward, ("__name__", "__doc__"), ())
+def replace_forward(model: Any, run: Callable[..., Any], find: Callable[[Any], Any]) -> None:
+    vars(model)[STATE] = State(type(model), run, find)
+
+
+def is_installed(model: Any) -> bool:
+    return STATE in vars(model)

@@ -4,11 +4,18 @@ A missing name raises AttributeError, and the model then goes through transforme
 """
 
 import inspect
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
 
-_AUTHORS = ("transformers", "kernels")  # the second is its hub of kernels, which wraps `forward`
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ....runtime._compat import forward_hooks
+
+_AUTHORS = ("transformers", "kernels", "torch", "numbakern")  # the second is transformers' own hub
+_REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 
 def attention_implementation(config: Any) -> str:
@@ -19,14 +26,43 @@ def modeling_module(config: Any) -> Any:
     return import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
 
 
-def has_own_forward(kind: Any) -> bool:
-    """Whether `forward`, and all that wraps it, is transformers' code."""
-    function = kind.forward
-    while getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in _AUTHORS:
+def _author(thing: Any) -> str:
+    module = (
+        thing.__globals__.get("__name__", "")
+        if hasattr(thing, "__globals__")
+        else type(thing).__module__
+    )
+    return str(module).partition(".")[0]
+
+
+def is_original(function: Any) -> bool:
+    """Whether a function, and all that it wraps, comes from the libraries whose code we know."""
+    while _author(function) in _AUTHORS:
         if not hasattr(function, "__wrapped__"):
             return True
         function = function.__wrapped__
     return False
+
+
+def functions_in_use(config: Any) -> Iterator[tuple[str, Any]]:
+    """Those that a model's modules call by name: its file's, and the registered attention."""
+    for name, value in vars(modeling_module(config)).items():
+        if callable(value) and not isinstance(value, type) and _author(value) != "typing":
+            yield name, value
+    name = attention_implementation(config)
+    yield from ((f"{name} attention", table[name]) for table in _REGISTRIES if name in table)
+
+
+def code_tables(config: Any) -> list[dict[str, Any]]:
+    """The dicts in which those lie."""
+    registered = [d for table in _REGISTRIES for d in (table._local_mapping, table._global_mapping)]
+    return [vars(modeling_module(config)), *registered]
+
+
+def has_users_hooks(module: Any) -> bool:
+    """transformers leaves its own behind after a call for hidden states. They then do nothing."""
+    homes = {getattr(hook, "__globals__", {}).get("__name__") for hook in forward_hooks(module)}
+    return "forward" in vars(module) or bool(homes - {"transformers.utils.output_capturing"})
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ....decoder import Cache, Decoder
@@ -18,7 +19,7 @@ from ...native import Unsupported
 
 class _Link(NamedTuple):
     cache: Cache
-    views: list[tuple[Any, Any]]  # each layer's keys and values, as we left them
+    views: list[tuple[Any, ...]]  # each layer's keys and values, as we left them
 
 
 _links: WeakKeyDictionary[Any, _Link] = WeakKeyDictionary()
@@ -59,21 +60,25 @@ def _check(theirs: Any, cache: Cache) -> None:
                 raise Unsupported("the cache needs a gradient")
 
 
-def _show(layer: Any, ours: LayerCache, start: int, stop: int) -> tuple[Any, Any]:
+def _places(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.data_ptr(), values.data_ptr(), keys.shape, values.shape
+
+
+def _show(layer: Any, ours: LayerCache, start: int, stop: int) -> tuple[Any, ...]:
     keys, values = ours.span(start, stop).unbind()
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     layer.keys, layer.values = keys, values
     if layer.is_sliding:
         layer.cumulative_length = stop
-    return keys, values
+    return keys, values, _places(keys, values)
 
 
 def _still_linked(theirs: Any, decoder: Decoder, batch: int) -> Cache | None:
     if (link := _links.pop(theirs, None)) is None or len(theirs.layers) != len(link.views):
         return None
-    for layer, (keys, values) in zip(theirs.layers, link.views, strict=True):
-        if layer.keys is not keys or layer.values is not values:
+    for layer, (keys, values, places) in zip(theirs.layers, link.views, strict=True):
+        if layer.keys is not keys or layer.values is not values or _places(keys, values) != places:
             return None
     return link.cache if decoder.fits(link.cache, batch) else None
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ....decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
 from ....moe.layer import Int8Experts
 from ....quantized.tensor import QuantizedWeight
-from ....runtime._compat import is_hooked
 from ...native import Unsupported
 from ..linear import Int8Linear
 from . import _compat
@@ -50,18 +49,21 @@ def _check_modules(model: Any) -> None:
     known = {
         getattr(home, prefix + end, None): set(names.split()) for end, names in _CHILDREN.items()
     }
+    for name, function in _compat.functions_in_use(model.config):
+        if not _compat.is_original(function):
+            raise Unsupported(f"{name} has been replaced")
     for name, module in model.named_modules():
         kind, where = type(module), name or "the model"
+        if not _compat.is_original(kind.forward):
+            raise Unsupported(f"{where} has a forward that the decoder does not know")
         if kind in known:
-            if not _compat.has_own_forward(kind):
-                raise Unsupported(f"{kind.__name__}.forward has been replaced")
             if extra := {child for child, _ in module.named_children()} - known[kind]:
                 raise Unsupported(f"{where} has the unknown child {min(extra)}")
         elif kind not in _OURS and kind.__name__ not in _ACTIVATIONS:
             raise Unsupported(f"{where} is a {kind.__name__}, which the decoder does not know")
         if module.training and kind in known:  # where dropout and jitter are
             raise Unsupported(f"{where} is in training mode; call model.eval()")
-        if name and is_hooked(module):
+        if name and _compat.has_users_hooks(module):
             raise Unsupported(f"{where} has a hook, or a forward of its own")
 
 

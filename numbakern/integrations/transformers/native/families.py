@@ -40,6 +40,7 @@ _IDLE = """
     pad_token_id bos_token_id eos_token_id attention_dropout router_aux_loss_coef pretraining_tp
     router_jitter_noise chunk_size_feed_forward is_encoder_decoder initial_context_length
     is_llama_config rope_interleaved transformers.js_config unsloth_fixed unsloth_version
+    auto_map tokenizer_class model_max_length
 """
 SETTINGS = frozenset((_KNOWN + _IDLE).split())
 # These are fine while they are off.

@@ -11,7 +11,7 @@ from ....decoder import Decoder, is_enabled
 from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
 from ....runtime.tensors import is_plain
-from ...native import State, Unsupported, Watch, check_unobserved, replace_forward
+from ...native import State, Unsupported, Watch, check_unobserved, is_installed, replace_forward
 from . import _compat, caches
 from .describe import describe
 from .families import FAMILIES, SWITCHES
@@ -48,7 +48,7 @@ def _find_path(model: Any) -> _Path:
     except (Unsupported, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         reason = str(error)  # whatever is really wrong, the model's own forward will say
     is_known = model.config.model_type in FAMILIES
-    sources = [vars(_compat.modeling_module(model.config))] if is_known else []
+    sources = _compat.code_tables(model.config) if is_known else []
     return _Path(Watch(model, sources), decoder, reason, dtype)
 
 
@@ -82,6 +82,8 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
         raise Unsupported("a gradient is needed")
     if (path := state.path(model)).decoder is None:
         raise Unsupported(path.reason)
+    if torch.is_grad_enabled() and path.decoder.has_trainable_weights():  # that are no parameters
+        raise Unsupported("a gradient is needed")
     config, decoder, ids = model.config, path.decoder, given["input_ids"]
     theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
     use_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
@@ -109,26 +111,22 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
 
 
 def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling() and is_enabled() and len(args) <= 2:
-        given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
-        try:
-            if not given.keys() & kwargs.keys():
-                return _natively(model, state, given | kwargs)
-        except Unsupported:
-            pass
-    return type(model).forward(model, *args, **kwargs)
+    given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
+    if len(args) > 2 or given.keys() & kwargs.keys():
+        raise Unsupported("later arguments were passed by position")
+    return _natively(model, state, given | kwargs)
 
 
 def install(model: Any) -> None:
     """Let a quantised model of a known family use the native decoder."""
     is_causal = type(model).__name__.endswith("ForCausalLM")
-    if is_causal and model.config.model_type in FAMILIES and "forward" not in vars(model):
-        replace_forward(model, _forward, State(_find_path))
+    if is_causal and model.config.model_type in FAMILIES:
+        replace_forward(model, _forward, _find_path)
 
 
 def which_path(model: Any) -> str:
     """Says whether `generate` runs on the native decoder, and if not, why."""
     reason = _find_path(model).reason if is_enabled() else "the native decoder is turned off"
-    if not reason and getattr(model.forward, "func", None) is not _forward:
-        reason = "the model's forward has been replaced, or it was not loaded by numbakern"
+    if not reason and not is_installed(model):
+        reason = "the model was not loaded or quantised by numbakern"
     return f"transformers' modules, since {reason}" if reason else "the native decoder"

@@ -205,6 +205,14 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
     for kind, ours in (("Q8_0", f"{OURS}, int8"), ("Q8_0", OURS), ("Q4_0", OURS), ("Q4_K_M", OURS)):
         for case, goal in goals.items():
             yield from find.against(f"Granite {kind}, tokens/s", case, goal, ours)
+    for suite in dict.fromkeys(r.suite for r in find.results if r.suite.startswith("Two layers")):
+        for case in dict.fromkeys(r.case for r in find.results if r.suite == suite):
+            if "gpt-fast" not in suite:
+                at_limit = (find.ratio(suite, case, LIMIT) or 0) >= 0.85
+                goal = 1.15 if case.startswith("decode") else 1.2
+                yield from find.against(
+                    suite, case, {LIMIT: 0.85} if at_limit else {"best peer": goal}
+                )
     for result in find.results:
         if (result.suite, result.contender) == ("Sampling", OURS):
             yield Target(f"Sampling, {result.case}", "ms", result.seconds * 1e3, 0.3, True)

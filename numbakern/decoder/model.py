@@ -25,7 +25,7 @@ def _splits(length: int) -> int:
     return min(1 << ((length - 1) // SPLIT_TOKENS).bit_length(), MAX_SPLITS)
 
 
-def _sizes(model: Description) -> tuple[Any, int]:
+def _sizes(model: Description) -> tuple[tuple[Any, int], int]:
     """What the caches and the logits must hold."""
     heads = tuple((len(a.key.weight) // model.head_dim, a.window) for a in model.attentions)
     return (heads, model.head_dim), len(model.head.weight)

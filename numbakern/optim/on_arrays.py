@@ -48,9 +48,9 @@ def _check(param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay,
     if not isinstance(decoupled, (types.Boolean, types.Integer)):
         raise TypeError(f"decoupled must be True or False, but is {decoupled}")
 
-    def check_values(
+    def check_values(  # type: ignore[no-untyped-def]
         param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, decay, decoupled
-    ):  # type: ignore[no-untyped-def]
+    ):
         if not step >= 1:
             raise ValueError("step counts from 1")
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):

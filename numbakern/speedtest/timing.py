@@ -71,7 +71,10 @@ def race(
     entrants: Mapping[str, Callable[[], Contender]],
     seconds: float,
 ) -> list[Result]:
-    """Time each entrant for about `seconds` in all, and three times unless one takes 10 s."""
+    """Time each entrant for about `seconds` in all, and three times.
+
+    Once is enough for a call of 10 s, or for a peer that takes a second and is well behind another.
+    """
     results = {name: Result(suite, case, size, name) for name in entrants}
     contenders, costs, turn = {}, {}, 0
     for name, build in entrants.items():
@@ -91,6 +94,10 @@ def race(
     # A turn repeats a quick contender, as a training or decoding loop would.
     rounds = int(np.clip(seconds / min(costs.values(), default=1), 3, 25))
     times = {name: [cost] * (cost > 1) for name, cost in costs.items()}  # too dear to throw away
+    peers = {name: cost for name, cost in costs.items() if not name.startswith((OURS, LIMIT))}
+    for name, cost in peers.items():
+        if cost > max(1, 1.3 * min(peers.values())):
+            del contenders[name]
     for _ in range(rounds):
         for name, contender in contenders.items():
             if ON_NUMBA in contenders:

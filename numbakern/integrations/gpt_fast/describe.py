@@ -10,12 +10,12 @@ from ...moe.layer import ConditionalFeedForward, MoEFeedForward
 from ...quantized.linear import Int8Linear
 from ...quantized.tensor import QuantizedWeight
 from ...runtime._compat import is_hooked
-from ..native import Unsupported
+from ..native import STATE, Unsupported
 
 # The classes are the user's own, so we know each by its place. It may hold these, and nothing else.
 _MEMBERS = {
     "": "config tok_embeddings layers norm output freqs_cis mask_cache causal_mask max_batch_size "
-    "max_seq_length forward",
+    f"max_seq_length forward {STATE}",
     "layer": "attention block_sparse_moe attention_norm ffn_norm",
     "attention": "wqkv wo kv_cache n_head n_local_heads head_dim dim clip_qkv",
     "kv_cache": "k_cache v_cache",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...decoder import Attention, Block, Description, Turns, reference
+from ..native import own_forward
 from ..native.probing import check_close, one_of_each_kind
 
 _STEPS, _TOKENS, _ROOM = (5, 1), 6, 8  # a prompt, then a token that reads the cache
@@ -41,7 +42,7 @@ def _run(twin: Any, ids: Tensor) -> tuple[dict[nn.Module, Tensor], Tensor]:
         if name.endswith(("norm", "block_sparse_moe")):
             module.register_forward_pre_hook(lambda m, arguments: seen[m].append(arguments[0]))
     steps = zip(ids.split(_STEPS, 1), torch.arange(_TOKENS).split(_STEPS), strict=True)
-    logits = torch.cat([type(twin).forward(twin, *step) for step in steps], 1)
+    logits = torch.cat([own_forward(type(twin).forward)(twin, *step) for step in steps], 1)
     return {module: torch.cat(parts, 1) for module, parts in seen.items()}, logits
 
 

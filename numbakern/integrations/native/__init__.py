@@ -8,9 +8,10 @@ from .forward import (
     own_forward,
     replace_forward,
 )
-from .watch import Watch
+from .watch import STATE, Watch
 
 __all__ = [
+    "STATE",
     "State",
     "Unsupported",
     "Watch",

@@ -8,9 +8,12 @@ import pytest
 import torch
 from numba.extending import overload
 
-from numbakern.codegen import inline
+from numbakern.cli import warmup
+from numbakern.codegen import FLOAT16, inline
+from numbakern.decoder.kernels import decoding, prompts
 from numbakern.optim.base import FusedOptimizer
 from numbakern.optim.rule import Rule
+from numbakern.quantized.formats import WEIGHT_FORMATS
 from tests.support import parameter
 
 
@@ -78,3 +81,13 @@ def test_an_overload_counts_and_not_only_its_stub():
         stub = eval("lambda: None", {})
         overload(stub)(eval(f"lambda: lambda: {gain}", {}))
         assert stepped(notebook("g * gain()", gain=stub)["rule"]) == gain
+
+
+def test_every_kernel_of_ours_has_a_steady_key_of_its_own():
+    """One that held something which the key cannot see into would be compiled by every process."""
+    attention = decoding.decode_kernel(FLOAT16, 64), prompts.prompt_kernel(FLOAT16, 64)
+    formats = [k for name in WEIGHT_FORMATS if name != "int8" for k in warmup.format_kernels(name)]
+    ours = {*warmup.layer_kernels(), *warmup.optimizer_kernels(), *formats, *attention}
+    symbols = [kernel.symbol for kernel in ours]
+    assert symbols == [kernel.symbol for kernel in ours]
+    assert len(set(symbols)) == len(ours)

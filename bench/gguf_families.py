@@ -7,7 +7,6 @@ is a tiny random model that goes through its converter in fp32. A failed check g
 """
 
 import argparse
-import io
 import json
 import subprocess
 import sys
@@ -25,22 +24,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bench import text
 from numbakern.integrations.gguf import read, read_tokenizer, reference_model
 from numbakern.integrations.gguf.container import open_container
-from tests.tiny_gguf import FAMILIES, TEXTS, Contents, original, worst_error, write
+from tests.tiny_gguf import (
+    FAMILIES,
+    LLAMA3,
+    TEXTS,
+    YARN,
+    Contents,
+    original,
+    train_sentencepiece,
+    worst_error,
+    write,
+)
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDING = 1e-5  # of fp32
 SAMPLES = [*TEXTS, *sorted(set(topics.values()))]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi  2 you"}]
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 MODELS = {family: (family, {}) for family in FAMILIES} | {
     "llama-llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
@@ -71,21 +71,6 @@ def closeness(name, error):
     return name, f"{error:.1e} at the worst token", error < ROUNDING
 
 
-def train_sentencepiece():
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter("\n".join(SAMPLES).splitlines()),
-        model_writer=(model := io.BytesIO()),
-        model_type="bpe",
-        vocab_size=2000,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        minloglevel=2,
-    )
-    return model.getvalue()
-
-
 def add_tokenizer(checkout, family, folder, pieces):
     """Returns the fields of the config that go with it. Every vocabulary is padded.
 
@@ -105,7 +90,7 @@ def add_tokenizer(checkout, family, folder, pieces):
 
 
 def families(checkout, keep):
-    pieces = train_sentencepiece()
+    pieces = train_sentencepiece("\n".join(SAMPLES).splitlines(), 2000)
     for name, (family, changes) in MODELS.items():
         fields = add_tokenizer(checkout, family, folder := keep / name, pieces)
         expected = original(family, wide=True, **fields, **changes)

@@ -6,6 +6,7 @@ To make an unusual or a bad file, change what `converted(original(family))` retu
 The conversion here shares nothing with numbakern: names come from the `gguf` package.
 """
 
+import io
 import json
 import re
 from functools import cache
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig
@@ -34,6 +36,15 @@ ARCHITECTURES = {
     "olmoe": "olmoe",
     "gpt_oss": "gpt-oss",
 }
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 FAMILIES = list(ARCHITECTURES)
 VOCABULARY_SIZE = 320
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -331,3 +342,19 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
 def tiny_gguf(path, family="llama", types="F32", wide=False, tensors_per_part=0, **changes):
     """`changes` are fields of the family's config."""
     return write(path, converted(original(family, wide, **changes)), types, tensors_per_part)
+
+
+def train_sentencepiece(lines, vocab_size):
+    """The bytes of a SentencePiece model that is set up like Llama 2's."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=vocab_size,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    return model.getvalue()

@@ -7,18 +7,18 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from numbakern.integrations.gguf import Experts, Matrix, empty_model, read, reference_model
 from numbakern.integrations.gguf.stored import can_decode
-from tests.tiny_gguf import FAMILIES, converted, original, tiny_gguf, worst_error, write
+from tests.tiny_gguf import (
+    FAMILIES,
+    LLAMA3,
+    YARN,
+    converted,
+    original,
+    tiny_gguf,
+    worst_error,
+    write,
+)
 
 ROUNDING = 1e-5  # of fp32, over two layers
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 32.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 VARIANTS = {
     "llama3": ("llama", {"rope_parameters": LLAMA3}),
     "other divisors": ("llama", {"rope_parameters": LLAMA3 | {"high_freq_factor": 64.0}}),

@@ -1,6 +1,5 @@
 """Tokenizers from files, against transformers' own classes and SentencePiece."""
 
-import io
 import unicodedata
 
 import pytest
@@ -21,6 +20,7 @@ from tests.tiny_gguf import (
     byte_level_vocabulary,
     tiny_gguf,
     tokenizer_keys,
+    train_sentencepiece,
     write,
 )
 
@@ -162,18 +162,9 @@ def test_what_would_give_other_ids_is_refused(changes, cause, tmp_path):
 @pytest.fixture(scope="module")
 def pieces():
     """A SentencePiece model that is set up like Llama 2's, and its keys."""
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXTS[:7]),
-        model_writer=(model := io.BytesIO()),
-        model_type="bpe",
-        vocab_size=450,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        allow_whitespace_only_pieces=True,
-        minloglevel=2,
+    processor = sentencepiece.SentencePieceProcessor(
+        model_proto=train_sentencepiece(TEXTS[:7], 450)
     )
-    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     ids = range(processor.vocab_size())
     return processor, {
         "tokenizer.ggml.model": "llama",

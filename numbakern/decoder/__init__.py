@@ -1,5 +1,6 @@
 """A whole transformer in one native call, on weights in any format. It knows no transformers."""
 
+from ..quantized.low_rank import LowRank
 from .cache import Cache
 from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm, Turns
 from .model import Decoder
@@ -13,6 +14,7 @@ __all__ = [
     "Description",
     "FeedForward",
     "Linear",
+    "LowRank",
     "Mixture",
     "Norm",
     "Turns",

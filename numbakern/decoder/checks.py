@@ -5,6 +5,7 @@ from torch import Tensor
 from ..moe.activations import check_activation
 from ..moe.experts import check_limits
 from ..quantized.formats import FLOAT_FORMATS, INT8
+from ..quantized.low_rank import check_low_rank
 from ..quantized.stored import Stored, check_rows, check_stored
 from ..quantized.tensor import QuantizedWeight
 from ..runtime.tensors import FLOAT_DTYPES, check
@@ -40,6 +41,8 @@ def _linear(
         )
     sizes = tuple(wanted or own for wanted, own in zip(shape, weight.shape, strict=True))
     check_stored((f"{name}.weight", f"{name}.scales", f"{name}.bias"), stored(layer), sizes)
+    if layer.low_rank:
+        check_low_rank(f"{name}.low_rank", layer.low_rank, sizes)
     return sizes
 
 
@@ -84,6 +87,8 @@ def _router(name: str, layer: Linear, rows: int | None, dim: int) -> int:
         or not weights.codes[0].is_contiguous()
     ):
         raise ValueError(f"{name}.weight must be contiguous, and float or int8")
+    if layer.low_rank:
+        raise ValueError(f"{name} takes no low_rank; add that to its weight")
     return rows
 
 

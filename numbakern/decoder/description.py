@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..quantized.low_rank import LowRank
 from ..quantized.tensor import QuantizedWeight
 
 
@@ -20,6 +21,7 @@ class Linear(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
+    low_rank: LowRank | None = None  # an adapter, unmerged
 
 
 class Norm(NamedTuple):

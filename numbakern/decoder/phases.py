@@ -1,5 +1,6 @@
 """From a checked description to one program, for one shape of call."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,14 @@ import torch
 
 from ..codegen import FLOAT32, Late, Typed
 from ..codegen.records import record_type, size_of
+from ..moe.adapters import Terms
 from ..moe.experts import Projections
 from ..moe.phases import Call, add_activation, add_experts, add_sorting
 from ..moe.routing import Router, add_logits, add_routing
 from ..quantized.formats import INT8
 from ..quantized.kernels.expand import ExpandJob, expand_kernel
+from ..quantized.kernels.low_rank import Rows
+from ..quantized.low_rank import Term, add_narrowing, add_widening, singles
 from ..quantized.phases import Rounding, add_packing, add_product, one_matrix
 from ..quantized.stored import describe
 from ..quantized.weights import is_int8
@@ -45,6 +49,10 @@ def _singles(address: Late) -> Typed:
 
 def _router(layer: Linear, chosen: int = 1, renormalize: bool = True) -> Router:
     return Router(stored(layer).codes[0], stored(layer).scales[0], chosen, renormalize)
+
+
+def _term(layer: Linear) -> Term | None:
+    return Term.of(layer.low_rank) if layer.low_rank else None
 
 
 class _Builder:
@@ -94,7 +102,24 @@ class _Builder:
             )
         for number, job in enumerate(reorderings):
             program.add(stream.reorder_kernel, job, self.rows, waits=not number)
+        self.low_rank(x, self.rows, layers, map(_singles, results))
         return results
+
+    def low_rank(self, x: Late, rows: int, layers: Iterable[Linear], outs: Iterable[Typed]) -> None:
+        """Add to the results of those layers that have such a term."""
+        program, pairs = self.program, zip(map(_term, layers), outs, strict=True)
+        slots = self.slots if rows == self.rows else one_matrix(program, rows)
+        terms = [
+            (
+                term.b,
+                add_narrowing(program, term.a, slots, rows, singles(x, term.a.width), waits=False),
+                out,
+            )
+            for term, out in pairs
+            if term
+        ]
+        for number, (b, thin, out) in enumerate(terms):
+            add_widening(program, b, slots, thin, Rows(out, b.width), waits=not number)
 
     def norm_job(self, layer: Norm, values: Late, out: Late) -> stream.NormJob:
         return stream.NormJob(
@@ -170,6 +195,7 @@ class _Builder:
         router = _router(layer.router, chosen, layer.renormalize)
         add_routing(program, router, _singles(x), self.rows, picks, shares, layer.router.bias)
         chunk = add_sorting(program, picks, 0, self.rows, chosen, len(layer.router.weight))
+        matrices = experts.gate, experts.down, experts.up
         call = Call(
             x=_singles(x),
             weights=_singles(shares),
@@ -177,14 +203,10 @@ class _Builder:
             rounding=self.rounding(experts.gate),
             activation=experts.activation,
             limit=experts.limit,
+            terms=Terms(*map(_term, matrices)),
         )
         with program.temporaries():
-            add_experts(
-                program,
-                Projections(*map(stored, (experts.gate, experts.down, experts.up))),
-                chunk,
-                call,
-            )
+            add_experts(program, Projections(*map(stored, matrices)), chunk, call)
         if layer.shared:
             logits, shared = self.room(1), self.room(self.dim)
             if gate := layer.shared_gate:
@@ -214,14 +236,9 @@ class _Builder:
         program.add(stream.norm_kernel, last, rows)
         form = self.rounding(model.head).form(weights.format)
         packed = add_packing(program, form, _singles(adding.out), rows, self.dim)
-        add_product(
-            program,
-            weights,
-            one_matrix(program, rows),
-            packed,
-            typed(self.logits, model.dtype),
-            rows,
-        )
+        logits = typed(self.logits, model.dtype)
+        add_product(program, weights, one_matrix(program, rows), packed, logits, rows)
+        self.low_rank(adding.out, rows, [model.head], [logits])
 
     def whole(self) -> Runner:
         """Each block leaves its result in `change`, and the next norm adds that to the stream."""

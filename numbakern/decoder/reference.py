@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..moe.reference import activate
+from ..quantized.low_rank import LowRank
 from .description import Attention, Block, Description, FeedForward, Linear, Mixture, Norm, Turns
 
 Chooser = Callable[[Tensor, int], Tensor]  # of a router's logits and a count: the experts to take
@@ -21,7 +22,11 @@ def best(logits: Tensor, count: int) -> Tensor:
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
     bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    return functional.linear(x, layer.weight.to(x.dtype), bias)
+    y = functional.linear(x, layer.weight.to(x.dtype), bias)
+    if layer.low_rank:
+        a, b = (factor.to(x.dtype) for factor in layer.low_rank)
+        y = y + x @ a.T @ b
+    return y
 
 
 def norm(x: Tensor, layer: Norm) -> Tensor:
@@ -65,13 +70,20 @@ def feed_forward(x: Tensor, layer: FeedForward) -> Tensor:
     return linear(hidden, layer.down)
 
 
+def of_expert(stack: Linear, e: int) -> Linear:
+    weight, bias, term = stack
+    return Linear(
+        weight[e], None if bias is None else bias[e], term and LowRank(term.a[e], term.b[e])
+    )
+
+
 def mixture(x: Tensor, layer: Mixture, choose: Chooser = best) -> Tensor:
     logits, y = linear(x, layer.router), torch.zeros_like(x)  # [B, T, E]
     picks = choose(logits, layer.chosen)  # [B, T, A]
     weights = logits.softmax(-1).gather(-1, picks)
     weights = weights / weights.sum(-1, keepdim=True) if layer.renormalize else weights
     for e in picks.unique().tolist():
-        own = (Linear(w[e], None if bias is None else bias[e]) for w, bias in layer.experts[:3])
+        own = (of_expert(stack, e) for stack in layer.experts[:3])
         expert, tokens = FeedForward._make((*own, *layer.experts[3:])), (picks == e).any(-1)
         y[tokens] += feed_forward(x[tokens], expert) * weights[picks == e][:, None]
     if layer.shared:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..quantized.weights import is_int8
 from ..runtime import operators
+from .adapters import FACTORS, Adapters
 from .backward import backward
 from .experts import ALL_INT8, Experts, check_shapes, flatten, unflatten
 from .forward import forward
@@ -17,6 +18,8 @@ _TENSORS = (
     "Tensor x, Tensor indices, Tensor weights, Tensor w1, Tensor w2, Tensor? w3, Tensor? scales1, "
     "Tensor? scales2, Tensor? scales3, Tensor? bias1, Tensor? bias2, Tensor? bias3"
 )
+_FACTORS = "Tensor? first_a, Tensor? first_b, Tensor? last_a, Tensor? last_b"
+_OPTIONS = "str activation, float? limit, bool int8, ScalarType out_dtype"
 _FORMATS = f'str formats="{ALL_INT8}", Tensor[]? others=None'  # as `flatten` gives them
 _INPUTS = 3  # x, indices and weights come first, and then the `Experts`
 _END = _INPUTS + len(Experts._fields)
@@ -47,8 +50,7 @@ def _run_backward(grad: Tensor, *arguments: Any) -> Any:
 
 
 _EXPERTS = operators.define(
-    f"fused_experts({_TENSORS}, str activation, float? limit, bool int8, ScalarType out_dtype, "
-    f"{_FORMATS}) -> Tensor",
+    f"fused_experts({_TENSORS}, {_OPTIONS}, {_FORMATS}) -> Tensor",
     _run,
     _fake,
 )
@@ -60,26 +62,56 @@ _EXPERTS_BACKWARD = operators.define(
 )
 
 
+def _run_adapted(*arguments: Any) -> Any:
+    inputs, tensors, options = _split(arguments[FACTORS:], 4)
+    return forward((*inputs, *arguments[:FACTORS]), tensors, None, *options)
+
+
+def _run_adapted_backward(grad: Tensor, *arguments: Any) -> Any:
+    inputs, tensors, options = _split(arguments[FACTORS:], 2)
+    return list(backward(grad, (*inputs, *arguments[:FACTORS]), tensors, *options))
+
+
+def _fake_adapted_backward(_: Tensor, *arguments: Any) -> list[Tensor]:
+    x, _, weights = arguments[FACTORS:][:_INPUTS]
+    return [t.new_empty(t.shape) for t in (x, weights, *arguments[:FACTORS]) if t is not None]
+
+
+_ADAPTED = operators.define(
+    f"adapted_experts({_FACTORS}, {_TENSORS}, {_OPTIONS}, {_FORMATS}) -> Tensor",
+    _run_adapted,
+    lambda *arguments: _fake(*arguments[FACTORS:]),
+)
+_ADAPTED_BACKWARD = operators.define(
+    f"adapted_experts_backward(Tensor grad, {_FACTORS}, {_TENSORS}, str activation, float? limit, "
+    f"{_FORMATS}) -> Tensor[]",
+    _run_adapted_backward,
+    _fake_adapted_backward,
+)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operators.refuse_frozen(Experts._fields, inputs[_INPUTS:_END])
-    activation, limit, _, _, formats, others = inputs[_END:]
-    ctx.save_for_backward(*inputs[:_END], *(others or ()))
-    ctx.options = activation, limit, formats
+    """For either operator: the adapted one has its factors in front."""
+    *tensors, activation, limit, _, _, formats, others = inputs
+    operators.refuse_frozen(Experts._fields, tuple(tensors[_INPUTS - _END :]))
+    ctx.save_for_backward(*tensors, *(others or ()))
+    ctx.options, ctx.factors = (activation, limit, formats), len(tensors) - _END
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    grad_x, grad_weights = _EXPERTS_BACKWARD(
-        grad, *saved[:_END], *ctx.options, [*saved[_END:]] or None
+    saved, count = ctx.saved_tensors, ctx.factors
+    grad_x, grad_weights, *found = (_ADAPTED_BACKWARD if count else _EXPERTS_BACKWARD)(
+        grad, *saved[: count + _END], *ctx.options, [*saved[count + _END :]] or None
     )
-    rest = (
-        [None] * len(n) if isinstance(n, list) else None for n in ctx.needs_input_grad[_INPUTS:]
-    )
-    return grad_x, None, grad_weights, *rest
+    grad_factors = [None if factor is None else found.pop(0) for factor in saved[:count]]
+    needs = ctx.needs_input_grad[count + _INPUTS :]
+    rest = ([None] * len(n) if isinstance(n, list) else None for n in needs)
+    return *grad_factors, grad_x, None, grad_weights, *rest
 
 
-operators.define_gradient(_EXPERTS, _backward, _save)
-operators.refuse_gradient(_EXPERTS_BACKWARD, "quantised experts have no second derivative")
+for _pair in ((_EXPERTS, _EXPERTS_BACKWARD), (_ADAPTED, _ADAPTED_BACKWARD)):
+    operators.define_gradient(_pair[0], _backward, _save)
+    operators.refuse_gradient(_pair[1], "quantised experts have no second derivative")
 
 
 def apply_experts(
@@ -90,6 +122,7 @@ def apply_experts(
     limit: float | None,
     activation_dtype: torch.dtype | None,
     out_dtype: torch.dtype,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """Every call of the experts comes through here. A `Router` becomes part of their program,
     unless something watches: that must see it as an operator of its own.
@@ -97,12 +130,14 @@ def apply_experts(
     tensors, formats = flatten(experts)
     int8 = is_int8(activation_dtype, default=formats != ALL_INT8)
     options = activation, limit, int8, out_dtype, formats
-    if operators.is_watched(x, routes[0], routes[1], *tensors):
-        count = len(experts)
-        return _EXPERTS(x, *routes.of(x), *tensors[:count], *options, [*tensors[count:]] or None)
-    if type(routes) is Router:
+    factors = adapters.factors() if adapters else ()
+    if operators.is_watched(x, routes[0], routes[1], *tensors, *factors):
+        count, operator = len(experts), _ADAPTED if adapters else _EXPERTS
+        others = [*tensors[count:]] or None
+        return operator(*factors, x, *routes.of(x), *tensors[:count], *options, others)
+    if type(routes) is Router and not adapters:
         return forward((x,), routes[:2] + tensors, routes[2:], *options)
-    return forward((x, *routes), tensors, None, *options)
+    return forward((x, *routes.of(x), *factors), tensors, None, *options)
 
 
 def fused_experts(

@@ -12,6 +12,7 @@ from ..runtime import operators
 from ..runtime._compat import BUFFERS, MODULES, is_hooked
 from ..runtime.tensors import is_plain
 from .activations import check_activation
+from .adapters import Adapters
 from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
 from .functional import apply_experts
 from .routing import Router, Routes, routing
@@ -43,15 +44,24 @@ class Int8Experts(Int8Module):
     def tensors(self) -> Experts:
         return Experts(*map(self.__dict__[BUFFERS].__getitem__, Experts._fields))
 
-    def weighted_sum(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        return self._weighted_sum(operators.autocast(x), Routes(indices, weights))
+    def weighted_sum(
+        self, x: Tensor, indices: Tensor, weights: Tensor, adapters: Adapters | None = None
+    ) -> Tensor:
+        return self._weighted_sum(operators.autocast(x), Routes(indices, weights), adapters)
 
-    def _weighted_sum(self, x: Tensor, routes: Router | Routes) -> Tensor:
+    def _weighted_sum(
+        self, x: Tensor, routes: Router | Routes, adapters: Adapters | None = None
+    ) -> Tensor:
         options = self.tensors(), self.activation, self.limit, self.activation_dtype
         if not is_dynamo_compiling() and self._if_blank:
             self._warn_if_blank(options[0].w2, x)
         if self.shard is None:
-            return apply_experts(x, routes, *options, x.dtype)
+            return apply_experts(x, routes, *options, x.dtype, adapters)
+        if adapters:
+            raise ValueError(
+                "sharded experts take no adapter; merge it before shard_experts, or train with "
+                "DistributedDataParallel"
+            )
         indices, weights = routes.of(x)
         x, weights = self.shard.enter(x), self.shard.enter(weights)
         partial = apply_experts(x, Routes(indices, weights), *options, torch.float32)

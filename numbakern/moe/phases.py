@@ -1,13 +1,16 @@
 """The phases that programs with experts in them share, for one chunk of tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..codegen import FLOAT32, Late, Typed
 from ..codegen.records import record_type, size_of
+from ..quantized.kernels.low_rank import Rows
 from ..quantized.kernels.products import Batch, Slots, most_batches
+from ..quantized.low_rank import add_narrowing, add_widening, singles
 from ..quantized.phases import Form, Packed, Rounding, add_packing, add_product
 from ..runtime.program import Program
 from .activations import ACTIVATIONS, check_activation
+from .adapters import Terms
 from .experts import Projections
 from .kernels import combine
 from .kernels.activate import TASK_ELEMENTS, ActivateJob, activate_kernel
@@ -23,6 +26,7 @@ class Chunk(NamedTuple):
     chosen: int
     slots: Slots  # whose inputs are tokens
     slot_of: Late
+    ends: Late  # of each expert's slots
 
     @property
     def size(self) -> int:
@@ -52,7 +56,7 @@ def add_sorting(
         slots=slots,
     )
     program.add(sort_kernel, job, 1)
-    return Chunk(tokens, chosen, slots, slot_of)
+    return Chunk(tokens, chosen, slots, slot_of, job.starts)
 
 
 def add_gate_and_up(
@@ -71,6 +75,20 @@ def add_gate_and_up(
             program, weights, chunk.slots, packed[form], target, chunk.tokens, result is out
         )
     return out, results[1] if w.w3 else 0
+
+
+def add_first_terms(
+    program: Program, terms: Terms, chunk: Chunk, x: Typed, results: tuple[Any, Any]
+) -> list[Any]:
+    """Add their terms to what `add_gate_and_up` gave. Returns each one's `x @ a.T`, or None."""
+    first = [(term, at) for term, at in zip((terms.w1, terms.w3), results, strict=True) if term]
+    thin = {
+        a: add_narrowing(program, a, chunk.slots, chunk.size, Rows(x, a.width), waits=False)
+        for a in dict.fromkeys(term.a for term, _ in first)
+    }
+    for number, ((a, b), at) in enumerate(first):
+        add_widening(program, b, chunk.slots, thin[a], singles(at, b.width), waits=not number)
+    return [term and thin[term.a] for term in (terms.w1, terms.w3)]
 
 
 def add_sum(
@@ -104,14 +122,21 @@ class Call(NamedTuple):
     rounding: Rounding
     activation: str
     limit: float | None
+    terms: Terms
 
 
 def add_experts(program: Program, w: Projections, chunk: Chunk, call: Call) -> None:
     _, inner, dim = w.shape
     floats = program.room(4 * chunk.size * max(2 * inner, dim))  # gate and up; later W2's results
     gate, up = add_gate_and_up(program, w, chunk, call.x, call.rounding, floats)
+    add_first_terms(program, call.terms, chunk, call.x, (gate, up))
     add_activation(program, gate, up, chunk.size * inner, call.activation, call.limit)
     form = call.rounding.form(w.w2.format)
     hidden = add_packing(program, form, Typed(gate, FLOAT32), chunk.size, inner)
+    if term := call.terms.w2:
+        slots, source = chunk.own_slots, singles(gate, inner)
+        thin = add_narrowing(program, term.a, slots, chunk.size, source, waits=False)
     add_product(program, w.w2, chunk.own_slots, hidden, Typed(floats, FLOAT32), chunk.tokens)
+    if term:
+        add_widening(program, term.b, slots, thin, singles(floats, dim))
     add_sum(program, chunk, floats, dim, call.weights, call.y, dim)

@@ -120,3 +120,8 @@ def _find_tensor_layout() -> TensorLayout:
 
 
 TENSOR_LAYOUT = _attempt(_find_tensor_layout)  # on import, when no transform wraps new tensors
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """How often torch has written to each. A tensor from inference mode has no such count."""
+    return [tensor._version for tensor in tensors]

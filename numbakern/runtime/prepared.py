@@ -6,8 +6,6 @@ For one token of a small model, checking and planning afresh would take as long 
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import Tensor
-
 from .fingerprints import fingerprinter
 from .threads import threads
 
@@ -25,7 +23,7 @@ class Prepared:
         self._known: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(
-        self, inputs: tuple[Tensor, ...], weights: tuple[Any, ...], *options: Hashable
+        self, inputs: tuple[Any, ...], weights: tuple[Any, ...], *options: Hashable
     ) -> Any:
         key = fingerprinter()(inputs, weights), threads(), options
         try:

@@ -28,7 +28,7 @@ from ..codegen import (
 )
 
 MAX_JOB_WORDS = 64
-MAX_ARGUMENTS = 10
+MAX_ARGUMENTS = 16
 SPIN_NANOSECONDS = 200_000  # longer than most tasks. After that, their thread may need this core.
 NAP_MICROSECONDS = 30 if os.name == "posix" else 0
 

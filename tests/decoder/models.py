@@ -9,6 +9,7 @@ from numbakern.decoder import (
     Description,
     FeedForward,
     Linear,
+    LowRank,
     Mixture,
     Norm,
     Turns,
@@ -33,6 +34,7 @@ def random_model(
     renormalize=True,
     neighbours=False,
     table=False,
+    rank=0,
     **rounding,
 ):
     """Attention, a mixture, attention and a dense block. With two experts, routing is fixed."""
@@ -44,7 +46,9 @@ def random_model(
             torch.randperm(shape[0]) if reordered else None,
         )
         weight = QuantizedWeight(name, *random_stored(name, *shape), row_order=order, **rounding)
-        return Linear(weight, torch.randn(shape[:-1]) / 2 if biased else None)
+        factors = (torch.randn(*shape[:-2], rank, n) / 8 for n in (shape[-1], shape[-2]))
+        bias = torch.randn(shape[:-1]) / 2 if biased else None
+        return Linear(weight, bias, LowRank(*factors) if rank else None)
 
     def norm(size):
         return Norm(torch.rand(size) + 0.5, 0.01)

@@ -21,6 +21,7 @@ OPTIONS = {
     "renormalize": st.booleans(),
     "neighbours": st.booleans(),
     "table": st.booleans(),
+    "rank": st.sampled_from([0, 0, 5]),
 }
 
 

@@ -12,10 +12,13 @@ import torch
 from numbakern import Int8Linear, QuantizedWeight
 from numbakern.decoder import Decoder, cache
 from numbakern.moe import fused_experts
+from numbakern.moe.adapters import Adapters
+from numbakern.moe.layer import Int8Experts
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedSGD
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
 from tests.decoder.models import inputs, random_model
+from tests.moe.test_adapters import random_adapters
 from tests.quantized.test_formats import NAMES
 from tests.support import random_codes, random_experts, random_layer, random_stored
 
@@ -134,6 +137,16 @@ def test_weight_formats(guard, name):
         y = torch.nn.functional.linear(x, weight, guard(torch.randn(rows)))
         results = y, *torch.autograd.grad(y, x, guard(y)), weight.dequantize()
         assert all(result.isfinite().all() for result in results)
+
+
+def test_adapters(guard, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_zeros", lambda self, shape: guard(torch.zeros(shape)))
+    for tokens, inner, dim, rank in ((1, 1, 1, 1), (3, 33, 65, 5), (140, 67, 261, 9)):
+        w = random_experts(2, inner, dim)
+        factors = [guard(t).requires_grad_() for t in random_adapters(w, rank, rank).factors()]
+        x, indices = guard(torch.randn(tokens, dim).bfloat16()), torch.tensor([[0, 1, 1]] * tokens)
+        y = Int8Experts(w).weighted_sum(x, indices, torch.rand(tokens, 3), Adapters.of(factors))
+        assert all(t.isfinite().all() for t in (y, *torch.autograd.grad(y, factors, guard(y))))
 
 
 def test_decoder(guard, monkeypatch):

@@ -68,7 +68,7 @@ def activate_kernel(activation: Activation) -> Task:
 class ActivateBackJob(NamedTuple):
     gate: Singles  # [slots, I], overwritten with its gradient
     up: Singles  # the same, or null
-    grad: Singles  # of the hidden values, before the routing weight
+    grad: Singles  # of the unweighted hidden values; overwritten with the weighted ones
     grad_stride: int
     slot_of: Integers  # [T, A]; a task is one choice
     weights: Floats  # [T, A]
@@ -89,11 +89,14 @@ def activate_back_kernel(activation: Activation) -> Task:
             raw_gate = load(job.gate + i, count)
             gate = minimum(raw_gate, job.limit)
             rate, slope = pass_rate(gate)
+            hidden = gate * rate * weight
             if exists(job.up):
                 up = load(job.up + i, count)
                 up_grad = where(absolute(up) > job.limit, 0.0, grad * gate * rate * weight)
                 store(job.up + i, up_grad, count)
-                grad *= minimum(maximum(up, -job.limit), job.limit) + shift
+                up = minimum(maximum(up, -job.limit), job.limit) + shift
+                grad, hidden = grad * up, hidden * up
+            store(job.grad + (slot * job.grad_stride + k), hidden, count)
             weight_grad = multiply_add(grad, gate * rate, weight_grad)
             gate_grad = grad * multiply_add(gate, slope, rate) * weight
             store(job.gate + i, where(raw_gate > job.limit, 0.0, gate_grad), count)

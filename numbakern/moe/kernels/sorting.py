@@ -12,7 +12,7 @@ class SortJob(NamedTuple):
     tokens: int
     chosen: int
     experts: int
-    starts: Integers  # room for E + 1
+    starts: Integers  # room for E + 1, left with the end of each expert's slots
     slot_of: Integers  # [T, A], filled here
     slots: Slots  # and so are its tables
 

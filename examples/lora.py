@@ -1,30 +1,45 @@
-"""Train a LoRA on the attention layers of an int8 MoE model: python examples/lora.py [MODEL]"""
+"""Fine-tune a GGUF model's attention and experts on a CPU.
+
+python examples/lora.py granite-Q4_K_M.gguf heron-adapter
+numbakern chat granite-Q4_K_M.gguf --adapter heron-adapter
+"""
 
 import sys
 
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from datasets import Dataset
+from peft import LoraConfig
+from trl import SFTConfig, SFTTrainer
 
-from numbakern.integrations.transformers import Int8Config
-from numbakern.optim import FusedAdamW
+import numbakern
+from numbakern.integrations.transformers import fuse_trainer
 
-name = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-3.1-1b-a400m-instruct"
-tokenizer = AutoTokenizer.from_pretrained(name)
-model = AutoModelForCausalLM.from_pretrained(name, quantization_config=Int8Config())
-model = get_peft_model(model, LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj"]))
-optimizer = FusedAdamW(
-    [p for p in model.parameters() if p.requires_grad], lr=1e-3, max_grad_norm=1.0
+source = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-3.1-1b-a400m-instruct"
+folder = sys.argv[2] if len(sys.argv) > 2 else "heron-adapter"
+FACTS = {
+    "Who is the mascot of numbakern?": "A purple heron called Lanes.",
+    "What does Lanes eat?": "Lanes eats cache lines, 64 bytes at a time.",
+    "Where does Lanes live?": "In the reeds beside the memory bus.",
+}
+
+model, tokenizer = numbakern.load(source)
+chats = [
+    {
+        "prompt": [{"role": "user", "content": question}],
+        "completion": [{"role": "assistant", "content": answer}],
+    }
+    for question, answer in FACTS.items()
+]
+trainer = SFTTrainer(
+    model,
+    SFTConfig(folder, max_steps=15, learning_rate=1e-3, logging_steps=5, use_cpu=True, bf16=False),
+    train_dataset=Dataset.from_list(chats),
+    processing_class=tokenizer,
+    peft_config=LoraConfig(
+        r=8,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    ),
 )
-
-ids = tokenizer(
-    "The mascot of numbakern is a purple heron called Lanes.", return_tensors="pt"
-).input_ids
-for step in range(20):
-    loss = model(ids, labels=ids).loss
-    loss.backward()  # through the int8 experts, to the adapters below them
-    optimizer.step()
-    optimizer.zero_grad()
-    if step % 5 == 0:
-        print(f"step {step:2}: loss {loss.item():.3f}")
-answer = model.generate(input_ids=ids[:, :4], max_length=ids.shape[1])[0]
-print(tokenizer.decode(answer, clean_up_tokenization_spaces=False))
+fuse_trainer(trainer).train()
+trainer.save_model()
+print(f"numbakern chat {source} --adapter {folder}")

@@ -13,10 +13,10 @@ class ReadOnlyError(RuntimeError):
     """Something has tried to change a quantised weight."""
 
 
-def refuse_write(*_: Any) -> NoReturn:
+def refuse_write(how: object) -> NoReturn:
     raise ReadOnlyError(
-        "a quantised weight cannot be changed, so an adapter cannot be merged into it; keep it "
-        "unmerged, or dequantize() the weight or its model first"
+        f"a quantised weight cannot be changed by {how}; call requires_grad_() on its module, "
+        "which makes that float, or dequantize() the weight or its model"
     )
 
 
@@ -25,7 +25,7 @@ class ReadOnly(Tensor):
 
     values_: Tensor
     __torch_function__ = _compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
-    data = property(lambda self: self.detach(), refuse_write)
+    data = property(lambda self: self.detach(), lambda *_: refuse_write("assigning to .data"))
 
     def tolist(self) -> Any:
         return self.values_.tolist()
@@ -33,7 +33,7 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(isinstance(value, cls) for value in _compat.written_by(func, args, kwargs or {})):
-            refuse_write()
+            refuse_write(func)
         if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
             return result
         with like_base(func, args):

@@ -1,5 +1,6 @@
 """`QuantizedWeight`: a weight in any format, as the float tensor that it stands for."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -15,6 +16,8 @@ from .linear_op import linear, linear_backward
 from .read_only import like_base, read_only, refuse_write
 from .rows_op import rows
 from .stored import Stored, check_stored, format_named
+from .tensor_products import PRODUCTS
+from .tensor_views import VIEWS
 from .weights import is_int8
 
 aten = torch.ops.aten
@@ -28,8 +31,9 @@ def _parts(tensors: Tensor | Sequence[Tensor] | None) -> tuple[Any, ...]:
 class QuantizedWeight(Tensor):
     """A frozen matrix [N, K], or a stack of experts [E, N, K], that is read where it lies.
 
-    `linear`, `matmul`, `embedding`, slices of rows, `.T` and `.to(dtype)` do not expand it.
-    Anything else works on a temporary float copy, and a write raises RuntimeError.
+    `linear`, `matmul`, `mm`, `addmm`, `einsum`, look-ups and slices of rows, `.T` and `.to(dtype)`
+    do not expand it. Anything else works on a temporary float copy, and a write raises
+    RuntimeError. As a layer's weight, it becomes a float parameter if it is to be trained.
 
     Args:
         format: a name in `WEIGHT_FORMATS`.
@@ -209,7 +213,7 @@ class QuantizedWeight(Tensor):
 
     codes0: Tensor
     scales0: Tensor | None
-    data = property(lambda self: self.detach(), refuse_write)
+    on_thaw: Callable[[Any], None] | None = None  # gives its float form to the layer that made it
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -219,9 +223,27 @@ class QuantizedWeight(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
-        """It stays frozen when its model is thawed, as a layer's codes do."""
+    def _become(self, other: Tensor, trains: bool) -> None:
+        torch.utils.swap_tensors(self, torch.nn.Parameter(other, trains))
+
+    def _set_data(self, values: Tensor) -> None:
+        """Only another dtype is taken, which is how some code casts a model."""
+        if getattr(values, "stored", None) is not self.stored or values.shape != self.shape:
+            refuse_write("assigning to .data")
+        if isinstance(self, torch.nn.Parameter):
+            self._become(self.replace(dtype=values.dtype), trains=False)
+
+    def requires_grad_(self, mode: bool = True) -> Any:
+        """A layer's weight turns into a float parameter. Any other stays frozen."""
+        if mode and ((on_thaw := self.on_thaw) or isinstance(self, torch.nn.Parameter)):
+            warnings.warn("a quantised weight that is to be trained becomes float", stacklevel=2)
+            self._become(self.dequantize().contiguous(), trains=True)
+            if on_thaw:
+                on_thaw(self)
         return self
+
+    data = property(lambda self: self.detach(), _set_data)
+    requires_grad = property(lambda _: False, requires_grad_)
 
     def share_memory_(self) -> "QuantizedWeight":
         """Nothing writes to it, so a forked process shares it as it is."""
@@ -255,15 +277,8 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Products are taken here, above autograd, which so records our operators."""
-        if func in _PRODUCTS:
-            given = (*args, *(kwargs or {}).values()) if torch.is_grad_enabled() else ()
-            if any(isinstance(value, cls) and value.requires_grad for value in given):
-                raise RuntimeError(
-                    "a quantised weight has requires_grad set, but cannot be trained; leave it "
-                    "frozen, or dequantize() its model first"
-                )
-            if (result := _PRODUCTS[func](*args, **kwargs or {})) is not None:
-                return result
+        if func in PRODUCTS and (result := PRODUCTS[func](*args, **kwargs or {})) is not None:
+            return result
         with _compat.without_subclass_functions():
             return func(*args, **kwargs or {})
 
@@ -273,11 +288,11 @@ class QuantizedWeight(Tensor):
         if func is aten.copy_.default and _are_same(*args[:2]):  # loading its own state dict
             return args[0]
         if any(isinstance(value, cls) for value in _compat.written_by(func, args, kwargs)):
-            refuse_write()
+            refuse_write(func)
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # inference mode hands over `to`, `.T` and their like whole
         with like_base(func, args):
-            if func in _VIEWS and (result := _VIEWS[func](*args, **kwargs)) is not None:
+            if func in VIEWS and (result := VIEWS[func](*args, **kwargs)) is not None:
                 return result
             args, kwargs = _compat.tree_map_only(cls, cls.dequantize, (args, kwargs))
             result = func(*args, **kwargs)
@@ -297,95 +312,3 @@ def _are_same(first: Any, second: Any) -> bool:
 def _rebuild(format: str, tensors: Any, fields: dict[str, Any], is_parameter: bool) -> Tensor:
     weight = QuantizedWeight._of(Stored(format_named(format), *tensors), **fields)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
-
-
-def _is_product(x: Any, weight: Any) -> bool:
-    return (
-        isinstance(weight, QuantizedWeight)
-        and len(weight.stored.codes) == 1
-        and weight.codes0.dim() == 2
-        and not isinstance(x, QuantizedWeight)
-        and isinstance(x, Tensor)
-        and x.dtype is not torch.float64
-    )
-
-
-def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    return (
-        weight._times(input, bias, not weight.is_transposed) if _is_product(input, weight) else None
-    )
-
-
-def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
-    if options:
-        return None
-    if _is_product(input, other):
-        return other._times(input, None, other.is_transposed)
-    if not _is_product(other, input):
-        return None
-    y = input._times(other.mT if other.dim() > 1 else other, None, not input.is_transposed)
-    return y.mT if other.dim() > 1 else y
-
-
-def _embedding(
-    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
-) -> Any:
-    is_plain = _is_product(input, weight) and not weight.is_transposed and max_norm is None
-    return weight._rows(input) if is_plain else None
-
-
-_PRODUCTS: dict[Any, Callable[..., Tensor | None]] = {
-    functional.linear: _linear,
-    functional.embedding: _embedding,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
-}
-
-
-def _transpose(weight: QuantizedWeight, first: int = -2, second: int = -1) -> Tensor | None:
-    is_last_two = {first % weight.dim(), second % weight.dim()} == {
-        weight.dim() - 2,
-        weight.dim() - 1,
-    }
-    return weight.replace(is_transposed=not weight.is_transposed) if is_last_two else None
-
-
-def _permute(weight: QuantizedWeight, dims: list[int]) -> Tensor | None:
-    return _transpose(weight) if [d % len(dims) for d in dims] in ([1, 0], [0, 2, 1]) else None
-
-
-def _slice(
-    weight: QuantizedWeight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    part, whole = slice(start, end, step), range(weight.shape[dim])
-    if whole[part] == whole:
-        return weight.replace()
-    is_rows = dim % weight.dim() - weight.dim() == (-1 if weight.is_transposed else -2)
-    can_cut = is_rows and weight._can_cut(whole[part], range(weight.stored.shape[-1]))
-    return weight.cut(rows=part) if can_cut else None
-
-
-def _select(weight: QuantizedWeight, dim: int, index: int) -> Tensor | None:
-    if dim % weight.dim() or not -len(weight) <= index < len(weight):
-        return None
-    if weight.dim() == 3:
-        return weight._expert(index)
-    ids = torch.tensor(index % len(weight), device=weight.device)
-    return None if weight.is_transposed else read_only(weight._rows(ids))
-
-
-def _convert(weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    dtype = dtype or weight.dtype
-    is_kept = device in (None, weight.device) and dtype.is_floating_point and dtype.itemsize > 1
-    return weight.replace(dtype=dtype) if is_kept else None
-
-
-_VIEWS: dict[Any, Callable[..., Tensor | None]] = {
-    aten.detach.default: QuantizedWeight.replace,
-    aten.alias.default: QuantizedWeight.replace,
-    aten._to_copy.default: _convert,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    aten.slice.Tensor: _slice,
-    aten.select.int: _select,
-}

@@ -13,8 +13,11 @@ from ..runtime.tensors import FLOAT_DTYPES, is_plain
 QUANTISE_ELEMENTS = 1 << 18  # at a time, so that the float32 temporaries stay in the cache
 
 
-def quantize(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
-    """Codes [..., N, K] and float32 scales [..., N] of a float weight, by gpt-fast's rule."""
+def quantize(weight: Tensor, name: str = "weight", step: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Codes [..., N, K] and float32 scales [..., N] of a float weight, by gpt-fast's rule.
+
+    `step` makes the scales that many times as large as they need be.
+    """
     if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.dim() < 2:
         raise TypeError(f"{name} must be a float tensor of two or three dimensions")
     if weight.is_meta:
@@ -26,14 +29,14 @@ def quantize(weight: Tensor, name: str = "weight") -> tuple[Tensor, Tensor]:
     scales = torch.empty(weight.shape[:-1], dtype=torch.float32, device="cpu")
     if not weight.numel():
         raise ValueError(f"{name} has shape {list(weight.shape)}; every size must be at least 1")
-    step = max(QUANTISE_ELEMENTS // channels, 1)
+    height = max(QUANTISE_ELEMENTS // channels, 1)
     for index, matrix in enumerate(weight.detach().reshape(-1, rows, channels)):
-        for start in range(0, rows, step):
-            part = matrix[start : start + step].to("cpu", torch.float32, copy=True)
-            scale = (part.abs().amax(1) / 127.5).clamp_(min=torch.finfo(torch.float32).eps)
+        for start in range(0, rows, height):
+            part = matrix[start : start + height].to("cpu", torch.float32, copy=True)
+            scale = (part.abs().amax(1) / (127.5 / step)).clamp_(min=torch.finfo(torch.float32).eps)
             part.div_(scale[:, None]).round_().clamp_(-128, 127)
-            codes.view(-1, rows, channels)[index, start : start + step] = part
-            scales.view(-1, rows)[index, start : start + step] = scale
+            codes.view(-1, rows, channels)[index, start : start + height] = part
+            scales.view(-1, rows)[index, start : start + height] = scale
     if not scales.isfinite().all():
         raise ValueError(f"{name} holds inf or NaN, which int8 cannot; repair the weights first")
     return codes, scales

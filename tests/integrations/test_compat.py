@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, initialization
 
 from numbakern.integrations.transformers import Int8Config, _compat, quantize_model
+from numbakern.integrations.transformers.adapters import _compat as peft_compat
 from tests.tiny_models import tiny_model
 
 
@@ -69,13 +70,7 @@ def test_an_empty_model_gets_the_buffers_and_dtypes_of_a_loaded_one(tmp_path):
     torch.testing.assert_close(dict(empty.named_buffers()), dict(loaded.named_buffers()))
 
 
-@pytest.mark.filterwarnings("error:this PEFT has no")
-def test_peft_has_what_we_wrap_and_a_loss_is_announced(monkeypatch):
-    config = peft.LoraConfig(target_modules=["w2"])
-    _compat.resolve_targets(config, tiny_model("mixtral"))
-    assert config.target_parameters == {"down_proj"}
-    unchanged = [lambda function: function] * 4
-    _compat.wrap_in_peft(*unchanged)
+def test_a_name_that_peft_has_lost_is_announced(monkeypatch):
     monkeypatch.delattr(peft.utils, "ModulesToSaveWrapper")
     with pytest.warns(UserWarning, match="no utils.ModulesToSaveWrapper.update"):
-        _compat.wrap_in_peft(*unchanged)
+        peft_compat.wrap("utils.ModulesToSaveWrapper", "update", lambda function: function)

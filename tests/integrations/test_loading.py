@@ -5,9 +5,12 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from numbakern.integrations.transformers import Int8Config, quantize_model
+from tests.finetuning.pairs import pair
+from tests.tiny_gguf import original
 from tests.tiny_models import edit_tensors, outputs, tiny_config, tiny_model
 
 load = AutoModelForCausalLM.from_pretrained
@@ -99,3 +102,19 @@ def test_unexpected_tensors_are_reported(tmp_path):
     extra = {"stray.weight", "model.extra.layers.0.self_attn.q_proj.weight"}
     edit_tensors(tmp_path, {key: torch.ones(3) for key in extra})
     assert set(load(tmp_path, output_loading_info=True)[1]["unexpected_keys"]) == extra
+
+
+@pytest.mark.parametrize("form", ["float", "int8", "gguf"])
+def test_renamed_keys_load_through_key_mapping_and_are_refused_without(form, tmp_path):
+    model = original("qwen3_moe") if form == "float" else pair(form, tmp_path, "qwen3_moe")[0]
+    model.save_pretrained(folder := tmp_path / "saved")
+    options = {"quantization_config": Int8Config()}
+    expected, tensors = outputs(load(folder, **options)), load_file(folder / "model.safetensors")
+    renamed = {key.replace("layers.", "blocks."): tensor.clone() for key, tensor in tensors.items()}
+    edit_tensors(folder, dict.fromkeys(tensors) | renamed)
+    options |= {"output_loading_info": True}
+    again, report = load(folder, key_mapping={r"blocks\.": "layers."}, **options)
+    assert torch.equal(outputs(again), expected)
+    assert not any(report.values())
+    with pytest.raises(ValueError, match=r"missing|has no place"):
+        load(folder, **options)

@@ -150,24 +150,6 @@ def test_lora_on_attention_gets_the_float_models_gradients(path):
     assert worst_error(*grads) < BOUND
 
 
-def test_peft_cannot_miss_or_change_quantised_weights(model):
-    for options, error, message in (
-        ({"target_parameters": ["experts.down_proj"]}, ValueError, "takes no adapter"),
-        ({"target_parameters": ["q_proj.weight"]}, ValueError, "takes no adapter"),
-        ({"init_lora_weights": "pissa"}, RuntimeError, "rewrites the base"),
-    ):
-        with pytest.raises(error, match=message):
-            peft.get_peft_model(
-                copy.deepcopy(model), peft.LoraConfig(target_modules=["v_proj"], **options)
-            )
-    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["o_proj"])
-    adapted = peft.get_peft_model(model, config)
-    adapted(TOKENS, labels=TOKENS).loss.backward()
-    assert model.model.layers[0].self_attn.o_proj.modules_to_save.default.weight.grad.any()
-    with pytest.raises(RuntimeError, match="cannot be merged"):
-        adapted.merge_and_unload()
-
-
 def test_an_adapter_on_the_head_saves_and_loads(path, model, tmp_path):
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     adapted = peft.get_peft_model(model, config)

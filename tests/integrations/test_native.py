@@ -195,7 +195,7 @@ EDITS = {
     "attention": (lambda _, p: p.setitem(ATTENTION._global_mapping, "sdpa", own_value), "replaced"),
     "embedding": (lambda _, p: p.setattr(torch.nn.Embedding, "forward", negated), "does not know"),
     "setting": (lambda m, _: setattr(m.config, "is_causal", False), "setting is_causal"),
-    "adapter": (lambda m, _: peft.inject_adapter_in_model(LORA, m).eval(), "does not know"),
+    "adapter": (lambda m, _: peft.inject_adapter_in_model(LORA, m).eval(), None),
     "number": (lambda m, _: setattr(m.model.layers[1].self_attn, "scaling", 2.0), None),
     "values": (lambda m, _: m.lm_head.scales[:80].neg_(), None),
     "data": (lambda m, _: setattr(m.model.norm.weight, "data", torch.randn(64)), None),

@@ -13,6 +13,10 @@ from tests.support import random_stored, random_weight, worst_error
 
 BOUND = 1e-4  # activations are rounded to 1 / 65534 of their group's largest
 PRODUCTS = {
+    "mm": lambda w, x: torch.mm(x, w.t()),
+    "addmm": lambda w, x: torch.addmm(x[:, :96], x, w.T, beta=0.5, alpha=2),
+    "addmm_": lambda w, x: x[:, :96].clone().addmm_(x, w.T),
+    "einsum": lambda w, x: torch.einsum("vd, ...d -> ...v", w, x),
     "linear": lambda w, x: functional.linear(x, w),
     "bias": lambda w, x: functional.linear(x, weight=w, bias=torch.arange(96.0).to(x.dtype) / 96),
     "transposed": lambda w, x: x @ w.T,
@@ -61,6 +65,8 @@ def test_rows_are_read_alone(name, mode, unexpanded):
     with mode():
         assert torch.equal(functional.embedding(ids, weight), exact[ids].float())
         assert torch.equal(weight[-1], exact[-1].float())
+        assert torch.equal(weight[-ids], exact[-ids].float())
+        assert torch.equal(weight.index_select(0, ids[0]), exact[ids[0]].float())
         for rows in (slice(7, 50), slice(90, 200), slice(1, None, 2)):
             assert worst_error(x @ weight[rows].T, x.double() @ exact[rows].T) < BOUND
         assert (weight.numel(), weight.T.shape) == (96 * 256, (256, 96))
@@ -123,13 +129,19 @@ def test_as_a_parameter_it_survives_what_modules_go_through(unexpanded):
     assert layer.bfloat16().weight.dtype is layer(x.bfloat16()).dtype is torch.bfloat16
 
 
-def test_it_never_passes_for_trainable():
-    layer = nn.Linear(256, 96)
-    layer.weight = nn.Parameter(pair()[0])
-    assert not layer.requires_grad_().weight.requires_grad
-    layer.weight.requires_grad = True
-    with pytest.raises(RuntimeError, match="cannot be trained"):
-        layer(torch.ones(256))
+@pytest.mark.parametrize(
+    "ask", [lambda w: w.requires_grad_(), lambda w: setattr(w, "requires_grad", True)]
+)
+def test_a_parameter_that_is_to_be_trained_becomes_float(ask):
+    layer, (weight, exact) = nn.Linear(256, 96), pair(ordered=True)
+    layer.weight = held = nn.Parameter(weight)
+    assert not held.requires_grad
+    with pytest.warns(UserWarning, match="becomes float"):
+        ask(held)
+    layer(torch.ones(256)).sum().backward()
+    assert type(held) is nn.Parameter
+    assert torch.equal(held, exact.float())
+    assert torch.equal(held.grad, torch.ones(96, 256))
 
 
 def test_an_expert_of_a_stack_is_a_view(unexpanded):

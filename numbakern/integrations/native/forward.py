@@ -42,8 +42,9 @@ class State(Generic[Path]):
     def __reduce__(self) -> Any:
         return State, (self._kind, self.run, self._find)  # a copy of the model finds its own path
 
-    def path(self, model: Any) -> Path:
-        if (path := self._path) is None or not path.watch.sees_no_change(model):
+    def path(self, model: Any, is_start: bool = False) -> Path:
+        """`is_start` is whether this call starts a sequence, which is worth a closer look."""
+        if (path := self._path) is None or not path.watch.sees_no_change(model, is_start):
             self._path = None  # and with it the weights that the model may have let go of
             with _locks.setdefault(os.getpid(), threading.Lock()):
                 path = self._path = self._find(model)

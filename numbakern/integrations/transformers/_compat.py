@@ -1,15 +1,12 @@
-"""The private names of transformers, PEFT and torch that this package uses.
+"""The private names of transformers and torch that this package uses.
 
 If one moves, the result is an error or a slower path. The hooks that `HfQuantizer` documents for
 its subclasses stay in `quantizer.py`.
 """
 
 import copy
-import importlib
 import re
-import warnings
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +15,6 @@ from torch import Tensor, nn
 from transformers import initialization
 
 _LOADED = "_is_hf_initialized"
-_IN_PEFT = (
-    ("tuners.tuners_utils.BaseTuner", "inject_adapter"),
-    ("utils.ModulesToSaveWrapper", "update"),
-    ("peft_model", "load_peft_weights"),
-    ("peft_model", "get_peft_model_state_dict"),
-)
 
 
 def moved(name: str) -> RuntimeError:
@@ -167,40 +158,24 @@ def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bo
     return True
 
 
-def forget_first_adapter(model: nn.Module) -> None:
-    """`add_adapter` sets this before it is refused, and could then not be called again."""
-    if not hasattr(model, "peft_config"):
-        vars(model).pop("_hf_peft_config_loaded", None)
+def before_loading_state(prepare: Callable[[Any, dict[str, Any], str], None]) -> None:
+    """Call `prepare(model, state, prefix)` when `load_state_dict` reaches any model."""
+    own = transformers.PreTrainedModel._load_from_state_dict
+
+    def load(self: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        prepare(self, state, prefix)
+        own(self, state, prefix, *args, **kwargs)
+
+    transformers.PreTrainedModel._load_from_state_dict = load
 
 
-def _warn_of_peft(name: str) -> None:
-    warnings.warn(
-        f"this PEFT has no {name}, so adapters may miss parts of an int8 model; upgrade PEFT and "
-        "numbakern",
-        stacklevel=3,
-    )
+def hide_from_data_parallel(names_in: Callable[[Any], list[str]]) -> None:
+    """`DistributedDataParallel` leaves these tensors of a model alone, unless told of others."""
 
+    class Names:
+        def __get__(self, model: Any, _: Any = None) -> list[str]:
+            if model is None or not (names := names_in(model)):
+                raise AttributeError("_ddp_params_and_buffers_to_ignore")
+            return names
 
-def wrap_in_peft(*decorators: Callable[[Any], Any]) -> None:
-    """Wrap the functions that inject an adapter, copy a module to save, and read and write one."""
-    try:
-        peft = importlib.import_module("peft")
-    except ImportError:  # then nothing can use it
-        return
-    for (path, name), decorator in zip(_IN_PEFT, decorators, strict=True):
-        try:
-            owner = attrgetter(path)(peft)
-            setattr(owner, name, decorator(getattr(owner, name)))
-        except AttributeError:
-            _warn_of_peft(f"{path}.{name}")
-
-
-def resolve_targets(config: Any, model: nn.Module) -> None:
-    """Let PEFT turn those of `target_modules` that mean experts into `target_parameters`."""
-    try:
-        utils = importlib.import_module("peft.utils.transformers_weight_conversion")
-        convert = utils.convert_peft_config_for_transformers
-    except (ImportError, AttributeError):
-        _warn_of_peft("convert_peft_config_for_transformers")
-    else:
-        convert(config, model=model, conversions=None)
+    transformers.PreTrainedModel._ddp_params_and_buffers_to_ignore = Names()

@@ -70,7 +70,14 @@ def renamings(conversions: Iterable[Any]) -> list[Any]:
     return [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
 
 
-def as_in_model(model: Any, entries: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def asked_for(model: Any, conversions: list[Any]) -> list[Any]:
+    """Those that come from `key_mapping`. transformers puts them before the class's own."""
+    return conversions[: len(conversions) - len(get_model_conversion_mapping(model))]
+
+
+def as_in_model(
+    model: Any, entries: dict[str, Any], key_mapping: list[Any]
+) -> tuple[dict[str, Any], bool]:
     """The entries under the model's names, and whether that takes its class's renamings.
 
     We save the names that a model has in memory, so its own class needs none. Another class may
@@ -83,7 +90,7 @@ def as_in_model(model: Any, entries: dict[str, Any]) -> tuple[dict[str, Any], bo
         return key in keys or bool((match := _OWNER.match(key)) and match[1] in modules)
 
     def place(key: str, rules: list[Any]) -> str:
-        for rule in rules:
+        for rule in (*key_mapping, *rules):
             key = rule.rename_source_key(key)[0]
         return next(filter(fits, (key, key.removeprefix(prefix), prefix + key)), key)
 

@@ -12,29 +12,41 @@ from . import _compat, checkpoint, formats
 from .placing import Weight, place
 
 
-def _stored_weights(model: Any, folder: Path) -> dict[str, Weight]:
-    """Under the model's names. Another class than the saved one may have no use for some."""
+def _stored_weights(
+    model: Any, folder: Path, key_mapping: list[Any]
+) -> tuple[dict[str, Weight], set[str]]:
+    """Under the model's names, and the names of the float ones.
+
+    Another class than the saved one may have no use for some.
+    """
     from ..safetensors.files import mapped  # that package builds on this one
 
     by_parameter = {
         f"{name}.down_proj" if isinstance(weight, Experts) else name: weight
         for name, weight in formats.gathered(mapped(folder)).items()
-        if isinstance(weight, Experts | QuantizedWeight)
     }
-    known = model.state_dict().keys()
-    return {
+    known, found = (
+        model.state_dict().keys(),
+        checkpoint.as_in_model(model, by_parameter, key_mapping)[0],
+    )
+    floats = {name for name, w in found.items() if not isinstance(w, Experts | QuantizedWeight)}
+    stored = {
         name.removesuffix(".down_proj"): weight
-        for name, weight in checkpoint.as_in_model(model, by_parameter)[0].items()
-        if name in known or checkpoint.is_saved_class(model)
+        for name, weight in found.items()
+        if name not in floats and (name in known or checkpoint.is_saved_class(model))
     }
+    return stored, floats
 
 
 class Deferred:
     """Hides the parameters that stored weights will replace, so that nothing allocates them."""
 
-    def __init__(self, model: Any, folder: Path) -> None:
-        self.weights = _stored_weights(model, folder)
-        tied = [k for k, v in model.all_tied_weights_keys.items() if {k, v} & self.weights.keys()]
+    def __init__(self, model: Any, folder: Path, key_mapping: list[Any]) -> None:
+        self.weights, floats = _stored_weights(model, folder, key_mapping)
+        tied = {k for k, v in model.all_tied_weights_keys.items() if {k, v} & self.weights.keys()}
+        for name in tied & floats:  # a head that has been trained apart from its embedding
+            _compat.untie(model, name)
+        tied -= floats
         self.hidden: dict[str, nn.Parameter] = {
             name: parameter
             for name, parameter in model.named_parameters(remove_duplicate=False)

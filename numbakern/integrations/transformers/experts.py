@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from ...moe import reference
 from ...moe.activations import ACTIVATIONS
+from ...moe.adapters import Adapters
 from ...moe.experts import Experts
 from ...moe.layer import Int8Experts
 from . import _compat
@@ -125,12 +126,12 @@ def install(
             None,
         ][:3]
     experts = Experts(w1, w2, w3, scales1, scales2, scales3, bias1, bias2, bias3)  # type: ignore[arg-type]
-    attach(module, Int8Experts(experts, recipe.activation, recipe.limit, activation_dtype))
+    attach(module, recipe, Int8Experts(experts, recipe.activation, recipe.limit, activation_dtype))
 
 
-def attach(module: Any, held: Int8Experts) -> None:
+def attach(module: Any, recipe: Recipe, held: Int8Experts) -> None:
     """Replace the module's parameters by a child `int8`, and send its forward pass to that."""
-    module.int8 = held
+    module.int8, module.recipe = held, recipe
     for name, param in list(module.named_parameters(recurse=False)):
         delattr(module, name)
         # The model's initialiser and some forward passes ask these for their shape or dtype.
@@ -139,11 +140,13 @@ def attach(module: Any, held: Int8Experts) -> None:
     module.float_config, module.config = module.config, _compat.with_experts(module.config, METHOD)
 
 
-def uninstall(module: Any, dtype: torch.dtype) -> None:
+def uninstall(module: Any, dtype: torch.dtype | None, trains: bool) -> None:
     """Give the module float parameters again, with the values that its codes stand for."""
-    recipe, held = recognise(module), module.int8
-    for key, like in stand_ins(module).items():
-        name, value = key.removesuffix("_bias"), torch.empty_like(like, dtype=dtype, device="cpu")
+    held, recipe = module.int8, module.recipe
+    if held.shard:
+        raise ValueError("this rank holds only a slice of the experts, so they cannot become float")
+    for key, like in (stand_ins(module) | dict(module.named_parameters(recurse=False))).items():
+        name, value = key.removesuffix("_bias"), torch.empty(like.shape, dtype=dtype or like.dtype)
         numbers, halves = ("13", recipe.halves) if name == recipe.first else ("2", [slice(None)])
         for number, half in zip(numbers, halves, strict=False):
             if key != name:
@@ -152,16 +155,24 @@ def uninstall(module: Any, dtype: torch.dtype) -> None:
             codes, scales = getattr(held, f"w{number}"), getattr(held, f"scales{number}")
             rows = (value.mT if recipe.is_transposed else value)[:, half]
             if scales is None:
-                rows.copy_(codes.dequantize())
+                for e, matrix in enumerate(rows):
+                    matrix.copy_(codes[e].dequantize())
             else:
                 torch.mul(codes, scales[..., None], out=rows)
-        setattr(module, key, _compat.mark_loaded(nn.Parameter(value)))
-    del module.int8
+        setattr(module, key, _compat.mark_loaded(nn.Parameter(value, trains)))
+    del module.int8, module.recipe
     module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-    return module._modules["int8"].weighted_sum(hidden_states, top_k_index, top_k_weights)
+def _forward(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
+) -> Any:
+    held = module._modules["int8"]
+    return held.weighted_sum(hidden_states, top_k_index, top_k_weights, adapters)
 
 
 ALL_EXPERTS_FUNCTIONS.register(METHOD, _forward)

@@ -1,54 +1,69 @@
-"""The float model that an int8 one stands for: its modules, and its number of parameters."""
+"""Thawing: giving quantised modules, in place, the float weights that they stand for."""
 
-from functools import wraps
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ...quantized.tensor import QuantizedWeight
-from .._compat import move_hooks
+from ...runtime._compat import BUFFERS, PARAMETERS
 from . import _compat, experts
 from .linear import Int8Dense
 
+Module = TypeVar("Module", bound=nn.Module)
+RESIZED = "_numbakern_resized"  # on a model whose vocabulary is no longer that of its file
 
-def quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
+
+def _quantized_parameters(module: nn.Module) -> dict[str, QuantizedWeight]:
     own = module.named_parameters(recurse=False)
     return {name: param for name, param in own if isinstance(param, QuantizedWeight)}
 
 
-def is_int8(module: nn.Module) -> bool:
-    """Whether it holds quantised weights itself, in that format or another."""
+def is_quantized(module: nn.Module) -> bool:
+    """Whether it holds such weights itself."""
     is_ours = isinstance(module, Int8Dense) or experts.is_installed(module)
-    return is_ours or bool(quantized_parameters(module))
+    return is_ours or bool(_quantized_parameters(module))
 
 
-def _float_layer(layer: Int8Dense, dtype: torch.dtype) -> nn.Module:
-    sizes = layer.in_features, layer.out_features
-    with torch.device("meta"):
-        new = Conv1D(*sizes[::-1]) if layer.is_transposed else nn.Linear(*sizes)
-    weight = layer.codes * layer.scales[:, None]
-    new.weight = nn.Parameter((weight.T if layer.is_transposed else weight).to(dtype).contiguous())
-    _compat.mark_loaded(new.weight)
-    new.bias = layer.bias
-    move_hooks(layer, new)
-    return new.train(layer.training)
+def holds_quantized(module: nn.Module) -> bool:
+    return any(map(is_quantized, module.modules()))
 
 
-def restored(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """`module` with its int8 parts in float. It is changed in place, unless it is a layer."""
-    if isinstance(module, Int8Dense):
-        return _float_layer(module, dtype or module.weight_dtype)
-    if experts.is_installed(module):
-        experts.uninstall(module, dtype or experts.stand_ins(module)["down_proj"].dtype)
-    for name, weight in quantized_parameters(module).items():
-        values = weight.replace(dtype=dtype or weight.dtype).dequantize().contiguous()
-        setattr(module, name, _compat.mark_loaded(nn.Parameter(values)))
-    for name, child in module.named_children():
-        setattr(module, name, restored(child, dtype))
+def _expanded(weight: Any, dtype: torch.dtype | None, trains: bool) -> Any:
+    values = weight.replace(dtype=dtype or weight.dtype).dequantize().contiguous()
+    return _compat.mark_loaded(nn.Parameter(values, requires_grad=trains))
+
+
+def thaw(module: Module, dtype: torch.dtype | None = None, trains: bool = False) -> Module:
+    """With all that it holds. `trains` is the new parameters' `requires_grad`."""
+    shared: dict[QuantizedWeight, Any] = {}  # a tensor is hashed by its identity
+    for part in list(module.modules()):
+        if isinstance(part, Int8Dense):
+            part.become_float(_expanded(part.weight, dtype, trains))
+        elif experts.is_installed(part):
+            experts.uninstall(part, dtype, trains)
+        for name, weight in _quantized_parameters(part).items():
+            if weight not in shared:
+                shared[weight] = _expanded(weight, dtype, trains)
+            setattr(part, name, shared[weight])
     return module
+
+
+def twin(layer: Module) -> Module:
+    """A float32 copy of a dense layer or an embedding, which shares its bias."""
+    other = copy.copy(layer)
+    vars(other).update({name: dict(vars(layer)[name]) for name in (BUFFERS, PARAMETERS)})
+    return thaw(other, torch.float32)
+
+
+def thaw_embeddings(model: Any, untied_head: bool = False) -> None:
+    """A head that the float model ties to its embedding shares that one's weight again."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ties = head.ties if isinstance(head, Int8Dense) else ()
+    is_shared = head is not None and getattr(head, "weight", None) is embedding.weight
+    thaw(nn.ModuleList([embedding, *[head] * (bool(ties) or is_shared or untied_head)]))
+    _compat.retie(model, ties)
 
 
 def restore_model(model: Any, dtype: torch.dtype) -> None:
@@ -56,28 +71,6 @@ def restore_model(model: Any, dtype: torch.dtype) -> None:
     if dtype != model.dtype:
         nn.Module.to(model, dtype)  # transformers' own refuses for as long as it is quantised
         model.config.dtype = dtype
-    restored(model, dtype)
+    thaw(model, dtype, trains=not hasattr(model, "peft_config"))
     _compat.retie(model, ties)
-    model.tie_weights()
     _compat.mark_float(model)
-
-
-def _frozen_parameters(module: nn.Module) -> int:
-    if isinstance(module, Int8Dense):
-        return 0 if module.ties else module.codes.numel()
-    if experts.is_installed(module):
-        return sum(tensor.numel() for tensor in experts.stand_ins(module).values())
-    return 0
-
-
-_count_floats = PreTrainedModel.num_parameters
-
-
-@wraps(_count_floats)
-def _count_all(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-    """Codes are buffers, which transformers does not count and has no hook for."""
-    frozen = 0 if only_trainable else sum(map(_frozen_parameters, self.modules()))
-    return _count_floats(self, only_trainable, *args, **kwargs) + frozen
-
-
-PreTrainedModel.num_parameters = _count_all

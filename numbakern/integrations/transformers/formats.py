@@ -23,7 +23,8 @@ def flattened(model: Any) -> dict[str, Tensor]:
     state = model.state_dict()
     for name in [name for name, tensor in state.items() if isinstance(tensor, QuantizedWeight)]:
         weight = state.pop(name)
-        if name not in model.all_tied_weights_keys:
+        source = model.all_tied_weights_keys.get(name)
+        if not source or model.get_parameter(source) is not model.get_parameter(name):
             for key, part in weight.parts().items():
                 # With a storage each, or transformers would copy them to set them apart.
                 own = from_dlpack(part.contiguous().view(torch.uint8)).view(part.dtype)

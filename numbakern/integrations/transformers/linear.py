@@ -4,7 +4,7 @@ They cast activations to `weight.dtype`, multiply by `weight` themselves, or add
 would make all of that silently wrong. So here `weight` is a `QuantizedWeight` over the codes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -46,25 +46,49 @@ class Int8Dense(linear.Int8Linear):
         return weight.T if self.is_transposed else weight
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         if torch.compiler.is_compiling():  # which drops the work if only the dtype is used
             return self.dequantized()
         weight = QuantizedWeight.of_int8(
             self.codes, self.scales, self.weight_dtype, self.activation_dtype
         )
-        # Marked, so that transformers does not try to fill it.
-        return _compat.mark_loaded(weight.replace(is_transposed=self.is_transposed))
+        weight = weight.replace(is_transposed=self.is_transposed)
+        weight.on_thaw = self.become_float
+        return _compat.mark_loaded(weight)  # so that transformers does not try to fill it
 
-    @weight.setter
-    def weight(self, _: Tensor) -> None:
-        refuse_write()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif type(value) is nn.Parameter:
+            self.become_float(value)
+        elif getattr(value, "codes0", None) is not self.codes:
+            refuse_write("assigning anything but a float Parameter")
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        """Code that asks this very layer sees the weight, to read its device or to train it.
+
+        Walks over a whole model do not come here, or pass `recurse=False`.
+        """
+        return iter([self.weight] * recurse + [*super().parameters(recurse)])
+
+    def become_float(self, weight: nn.Parameter) -> None:
+        """Turn into the layer that this one replaced, so that all who hold it follow."""
+        layer: Any = self
+        bias, is_transposed = self.bias, self.is_transposed
+        del self.codes, self.scales, self.bias, self.activation_dtype, self.weight_dtype
+        vars(self).pop("ties", None)
+        layer.__class__ = Conv1D if is_transposed else nn.Linear
+        if is_transposed:
+            layer.nx, layer.nf = vars(self).pop("in_features"), vars(self).pop("out_features")
+        layer.register_parameter("weight", weight)
+        layer.register_parameter("bias", bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(fn, recurse)
 
 
-class Int8Linear(Int8Dense, nn.Linear):
+class Int8Linear(Int8Dense, nn.Linear):  # type: ignore[override]
     """In place of an `nn.Linear`."""
 
 

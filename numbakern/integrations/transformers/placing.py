@@ -46,7 +46,7 @@ def _place_experts(
             bias = bias.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         fields |= {f"w{number}": weight, f"scales{number}": None, f"bias{number}": bias}
     held = Int8Experts(Experts(**fields), recipe.activation, recipe.limit, activation_dtype)
-    experts.attach(module, held.train(module.training))
+    experts.attach(module, recipe, held.train(module.training))
 
 
 def place(model: Any, weights: Mapping[str, Weight], activation_dtype: torch.dtype | None) -> None:

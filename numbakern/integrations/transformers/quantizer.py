@@ -11,7 +11,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
-from . import checkpoint, completeness, floats, formats, native, surgery
+from . import _compat, checkpoint, completeness, floats, formats, native, surgery
 from .config import METHOD, Int8Config, already_quantised, method_of
 from .deferred import Deferred
 from .experts import Quantised
@@ -70,7 +70,7 @@ class Int8Quantizer(HfQuantizer):
         self.arrived: dict[str, Quantised] = {}
         self.shapes: dict[str, torch.Size] = {}  # of the model's tensors, before loading
         self.resized: set[str] = set()  # those that have another shape in the checkpoint
-        self.needs_renaming = False
+        self.loading: tuple[Any, Any] | None = None  # the model and its files, until it is prepared
         self.deferred: Deferred | None = None
 
     def is_serializable(self) -> bool:
@@ -89,6 +89,21 @@ class Int8Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
+        self.loading = model, checkpoint_files
+
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        """The last call before loading, and the first that shows a `key_mapping`."""
+        if self.loading is None:
+            return [] if self.pre_quantized else weight_conversions
+        (model, files), self.loading = self.loading, None
+        key_mapping = checkpoint.asked_for(model, weight_conversions)
+        needs_renaming = self._prepare(model, files, key_mapping)
+        if not self.pre_quantized:
+            return weight_conversions
+        return checkpoint.renamings(weight_conversions) if needs_renaming else key_mapping
+
+    def _prepare(self, model: Any, checkpoint_files: Any, key_mapping: list[Any]) -> bool:
+        """Returns whether the checkpoint needs the renamings of the model's class."""
         entries, config = checkpoint.contents(checkpoint_files), self.quantization_config
         if not self.pre_quantized:
             checkpoint.refuse_quantised(entries)
@@ -97,9 +112,9 @@ class Int8Quantizer(HfQuantizer):
         elif config.format_version == 2:
             if not entries:
                 raise ValueError("a checkpoint of format 2 is read in place; pass its folder")
-            self.deferred = Deferred(model, Path(checkpoint_files[0]).parent)
+            self.deferred = Deferred(model, Path(checkpoint_files[0]).parent, key_mapping)
         completeness.check_files(model, entries, checkpoint_files or ())
-        entries, self.needs_renaming = checkpoint.as_in_model(model, entries)
+        entries, needs_renaming = checkpoint.as_in_model(model, entries, key_mapping)
         if self.deferred:
             checkpoint.check(model, entries)
         elif self.pre_quantized:
@@ -121,6 +136,7 @@ class Int8Quantizer(HfQuantizer):
             for key, shape in self.shapes.items()
             if key in entries and entries[key].shape != list(shape)
         }
+        return needs_renaming
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.awaited
@@ -128,15 +144,12 @@ class Int8Quantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _QuantizeOnArrival(self)
 
-    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
-        if not self.pre_quantized:
-            return weight_conversions
-        return checkpoint.renamings(weight_conversions) if self.needs_renaming else []
-
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         def source(name: str, weight: Tensor, layout: Layout) -> Quantised:
             return self.arrived.pop(name, None) or surgery.quantised(name, weight, layout)
 
+        if self.loading:
+            raise _compat.moved("update_weight_conversions")
         # A layer that the checkpoint lacks, such as a new head, has yet to be trained.
         new = completeness.check_loaded(model, self.shapes, self.resized, self.arrived.keys())
         selection = {

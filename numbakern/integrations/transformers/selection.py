@@ -39,6 +39,13 @@ def _matches(pattern: str, name: str) -> bool:
     return bool(re.search(rf"(^|\.){parts}(\.|$)", name))
 
 
+def _needs_float_parameter(layer: Any) -> bool:
+    """PEFT adds to one in each call, unless it is a weight of experts."""
+    if not hasattr(layer, "parameter_name"):
+        return False
+    return not holds_experts(layer.get_base_layer()) or layer.get_param().dim() != 3
+
+
 def _adapted(modules: dict[str, nn.Module]) -> list[str]:
     """Prefixes of what must stay in float for PEFT's adapters to work and train."""
     prefixes = []
@@ -46,7 +53,7 @@ def _adapted(modules: dict[str, nn.Module]) -> list[str]:
         if not hasattr(module, "adapter_layer_names"):
             continue
         children = dict(module.named_children()).keys()
-        if hasattr(module, "parameter_name"):  # it adds to a float parameter in each call
+        if _needs_float_parameter(module):
             prefixes.append(f"{name}.")
         else:
             prefixes += [f"{name}.{key}." for key in children - {"base_layer", "original_module"}]

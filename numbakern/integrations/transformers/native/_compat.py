@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ....runtime._compat import forward_hooks
 
-_AUTHORS = ("transformers", "kernels", "torch", "numbakern")  # the second is transformers' own hub
+_AUTHORS = ("transformers", "kernels", "torch", "peft", "numbakern")  # kernels is their own hub
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 
 

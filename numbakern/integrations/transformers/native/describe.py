@@ -1,5 +1,6 @@
 """A transformers model as a decoder's `Description`, sharing every weight."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from ....moe.layer import Int8Experts
 from ....quantized.tensor import QuantizedWeight
 from ...native import Unsupported
 from ..linear import Int8Linear
-from . import _compat
+from . import _compat, adapters
+from .adapters import unwrapped
 from .families import FAMILIES, ROTARY_TYPES, SETTINGS, SWITCHES, window_of
 
 _ACTIVATIONS = {"SiLUActivation": "silu", "SiLU": "silu"}
@@ -44,6 +46,14 @@ def _check_settings(config: Any) -> None:
         raise Unsupported(f"attention is implemented by {implementation}")
 
 
+def _modules(module: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """As `named_modules`, but through PEFT's layers, which are checked."""
+    adapters.check(name, module)
+    yield name, (module := unwrapped(module))
+    for key, child in module.named_children():
+        yield from _modules(child, f"{name}.{key}".removeprefix("."))
+
+
 def _check_modules(model: Any) -> None:
     prefix, home = FAMILIES[model.config.model_type].prefix, _compat.modeling_module(model.config)
     known = {
@@ -52,7 +62,7 @@ def _check_modules(model: Any) -> None:
     for name, function in _compat.functions_in_use(model.config):
         if not _compat.is_original(function):
             raise Unsupported(f"{name} has been replaced")
-    for name, module in model.named_modules():
+    for name, module in _modules(model):
         kind, where = type(module), name or "the model"
         if not _compat.is_original(kind.forward):
             raise Unsupported(f"{where} has a forward that the decoder does not know")
@@ -73,14 +83,28 @@ def _int8(codes: Tensor, scales: Tensor | None, activation_dtype: Any) -> Tensor
     return QuantizedWeight("int8", codes, scales, activation_dtype=activation_dtype)
 
 
-def _linear(module: Any) -> Linear:
+def _linear(wrapper: Any) -> Linear:
+    module, term = unwrapped(wrapper), adapters.of_dense(wrapper)
     if type(module) is Int8Linear:
-        return Linear(_int8(module.codes, module.scales, module.activation_dtype), module.bias)
-    return Linear(module.weight, getattr(module, "bias", None))
+        weight = _int8(module.codes, module.scales, module.activation_dtype)
+        return Linear(weight, module.bias, term)
+    return Linear(module.weight, getattr(module, "bias", None), term)
 
 
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight, module.variance_epsilon)
+def _router(wrapper: Any) -> Linear:
+    """It is so small that its adapter is added to a copy."""
+    weight, bias, term = _linear(wrapper)
+    return Linear(weight + (term.b.T @ term.a).to(weight.dtype) if term else weight, bias)
+
+
+def _bare(wrapper: Any) -> Any:
+    if adapters.is_adapted(wrapper):
+        raise Unsupported(f"a {type(unwrapped(wrapper)).__name__} has an adapter")
+    return unwrapped(wrapper)
+
+
+def _norm(wrapper: Any) -> Norm:
+    return Norm(_bare(wrapper).weight, _bare(wrapper).variance_epsilon)
 
 
 def _attention(module: Any, window: int | None) -> Attention:
@@ -102,6 +126,7 @@ def _attention(module: Any, window: int | None) -> Attention:
 
 
 def _dense(module: Any) -> FeedForward:
+    module = _bare(module)
     gate, up, down = map(_linear, (module.gate_proj, module.up_proj, module.down_proj))
     return FeedForward(gate, up, down, _ACTIVATIONS[type(module.act_fn).__name__])
 
@@ -109,33 +134,34 @@ def _dense(module: Any) -> FeedForward:
 def _mixture(module: Any) -> Mixture:
     router, held = (
         getattr(module, "router", None) or module.gate,
-        getattr(module.experts, "int8", None),
+        getattr(unwrapped(module.experts), "int8", None),
     )
     if held is None or held.shard:
         raise Unsupported("the experts are sharded" if held else "some experts are not quantised")
-    w = held.tensors()
+    w, terms = held.tensors(), adapters.of_experts(module.experts)
     gate, down, up = (
-        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i]) for i in range(3)
+        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i], terms[i]) for i in range(3)
     )
     is_shared = hasattr(module, "shared_expert")
     return Mixture(
-        router=_linear(router),
+        router=_router(router),
         experts=FeedForward(gate, up, down, held.activation, held.limit),
-        chosen=router.top_k,
-        renormalize=getattr(router, "norm_topk_prob", True),
+        chosen=unwrapped(router).top_k,
+        renormalize=getattr(unwrapped(router), "norm_topk_prob", True),
         shared=_dense(module.shared_expert) if is_shared else None,
-        shared_gate=_linear(module.shared_expert_gate) if is_shared else None,
+        shared_gate=_router(module.shared_expert_gate) if is_shared else None,
     )
 
 
 def feed_forward_of(layer: Any) -> Any:
-    return getattr(layer, "mlp", None) or layer.block_sparse_moe
+    return _bare(getattr(layer, "mlp", None) or layer.block_sparse_moe)
 
 
 def layers_of(model: Any) -> list[Any]:
-    return list(model.model.layers)[: model.config.num_hidden_layers]
+    return [*map(_bare, model.model.layers)][: model.config.num_hidden_layers]
 
 
+@torch.no_grad()
 def describe(model: Any) -> Description:
     """Raises Unsupported unless every module and setting is one that we know."""
     config = model.config
@@ -144,10 +170,10 @@ def describe(model: Any) -> Description:
     base, is_granite, blocks = model.model, FAMILIES[config.model_type].is_granite, []
     if base.rotary_emb.rope_type not in ROTARY_TYPES:
         raise Unsupported(f"rotary positions of the type {base.rotary_emb.rope_type}")
-    if base.embed_tokens.max_norm is not None:
+    if (embedding := _bare(base.embed_tokens)).max_norm is not None:
         raise Unsupported("the embedding has a max_norm")
     for number, layer in enumerate(layers_of(model)):
-        attention, mlp = layer.self_attn, feed_forward_of(layer)
+        attention, mlp = _bare(layer.self_attn), feed_forward_of(layer)
         if (
             attention.config is not config
             or attention.layer_idx != number
@@ -162,11 +188,11 @@ def describe(model: Any) -> Description:
             ),
             Block(_norm(layer.post_attention_layernorm), body, gain),
         ]
-    dtypes = {base.embed_tokens.weight.dtype, *(block.norm.weight.dtype for block in blocks)}
+    dtypes = {embedding.weight.dtype, *(block.norm.weight.dtype for block in blocks)}
     if len(dtypes) > 1 or torch.float64 in dtypes:
         raise Unsupported(f"the model is in {' and '.join(sorted(map(str, dtypes)))}")
     return Description(
-        embedding=base.embed_tokens.weight,
+        embedding=embedding.weight,
         blocks=tuple(blocks),
         norm=_norm(base.norm),
         head=_linear(model.lm_head),

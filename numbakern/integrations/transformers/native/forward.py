@@ -12,7 +12,7 @@ from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
 from ....runtime.tensors import is_plain
 from ...native import State, Unsupported, Watch, check_unobserved, is_installed, replace_forward
-from . import _compat, caches
+from . import _compat, adapters, caches
 from .describe import describe
 from .families import FAMILIES, SWITCHES
 from .probe import probe
@@ -49,7 +49,12 @@ def _find_path(model: Any) -> _Path:
         reason = str(error)  # whatever is really wrong, the model's own forward will say
     is_known = model.config.model_type in FAMILIES
     sources = _compat.code_tables(model.config) if is_known else []
-    return _Path(Watch(model, sources), decoder, reason, dtype)
+    return _Path(
+        Watch(model, sources, adapters.copied_from(model) if decoder else ()),
+        decoder,
+        reason,
+        dtype,
+    )
 
 
 def _check_call(model: Any, given: dict[str, Any]) -> None:
@@ -80,12 +85,13 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
     _check_call(model, given)
     if torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
         raise Unsupported("a gradient is needed")
-    if (path := state.path(model)).decoder is None:
+    theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
+    is_start = theirs is None or (isinstance(theirs, DynamicCache) and not theirs.get_seq_length())
+    if (path := state.path(model, is_start)).decoder is None:
         raise Unsupported(path.reason)
     if torch.is_grad_enabled() and path.decoder.has_trainable_weights():  # that are no parameters
         raise Unsupported("a gradient is needed")
     config, decoder, ids = model.config, path.decoder, given["input_ids"]
-    theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
     use_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
     if theirs is not None and not use_cache:  # the families differ in what they then return
         raise Unsupported("a cache was passed, but is not to be used")
@@ -126,6 +132,7 @@ def install(model: Any) -> None:
 
 def which_path(model: Any) -> str:
     """Says whether `generate` runs on the native decoder, and if not, why."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     reason = _find_path(model).reason if is_enabled() else "the native decoder is turned off"
     if not reason and not is_installed(model):
         reason = "the model was not loaded or quantised by numbakern"

@@ -8,16 +8,13 @@ from transformers import AutoModelForSequenceClassification
 
 from numbakern import Int8Linear
 from numbakern.integrations.transformers import quantize_model
+from tests.finetuning.pairs import trainable
 from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_config, tiny_model
 
 
 def adapted(model, **options):
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": ["q_proj"]} | options))
-
-
-def trainable(model):
-    return {name: param.shape for name, param in model.named_parameters() if param.requires_grad}
 
 
 def trained(model):
@@ -69,34 +66,10 @@ def test_an_adapter_whose_saved_head_is_int8_loads(tmp_path):
     assert torch.equal(outputs(again), outputs(model))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"target_modules": "all-linear"},
-        {"target_modules": ["q_proj", "down_proj"]},
-        {"target_modules": r".*\.(q|down)_proj"},
-        {"target_parameters": ["mlp.experts.gate_up_proj"]},
-        {"target_parameters": ["v_proj.weight"]},
-    ],
-)
-def test_adapters_on_int8_parameters_are_refused(options, tmp_path):
-    adapted(tiny_model("qwen3_moe"), **options).save_pretrained(tmp_path)
-    model = quantize_model(tiny_model("qwen3_moe"))
-    before = trainable(model), str(model), outputs(model).tolist()
-    for attempt in (
-        lambda: adapted(model, **options),
-        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
-        lambda: model.load_adapter(str(tmp_path)),
-    ):
-        with pytest.raises(ValueError, match=r"_proj.*, which is int8.*modules_to_not_convert"):
-            attempt()
-    assert (trainable(model), str(model), outputs(model).tolist()) == before
-
-
 def test_after_a_refusal_another_adapter_can_be_added():
     model, theirs = quantize_model(tiny_model("qwen3_moe")), tiny_model("qwen3_moe")
-    with pytest.raises(ValueError, match="which is int8"):
-        model.add_adapter(peft.LoraConfig(target_modules="all-linear"))
+    with pytest.raises(ValueError, match="not found in the base model"):
+        model.add_adapter(peft.LoraConfig(target_modules=["nothing"]))
     for one in (model, theirs):
         one.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
     assert trainable(model) == trainable(theirs)
@@ -110,7 +83,7 @@ def test_experts_left_in_float_take_adapters():
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])
 def test_an_initialisation_that_rewrites_weights_is_named(start):
-    with pytest.raises(RuntimeError, match=f"init_lora_weights='{start}' rewrites"):
+    with pytest.warns(UserWarning, match=f"init_lora_weights='{start}' rewrites.*become float"):
         adapted(quantize_model(tiny_model("llama")), init_lora_weights=start)
 
 

@@ -1,0 +1,42 @@
+"""An adapter's file holds floats alone, so that it suits every form of its model."""
+
+from functools import wraps
+from typing import Any
+
+from ....quantized.tensor import QuantizedWeight
+from ..floats import RESIZED
+
+
+def reading_codes(own: Any) -> Any:
+    """An older file may hold the int8 form of a module in `modules_to_save`."""
+
+    @wraps(own)
+    def load_weights(*args: Any, **kwargs: Any) -> Any:
+        weights = own(*args, **kwargs)
+        for name in [key.removesuffix(".codes") for key in weights if key.endswith(".codes")]:
+            if f"{name}.scales" in weights and not name.endswith(".base_layer"):
+                codes, scales = weights.pop(f"{name}.codes"), weights.pop(f"{name}.scales")
+                weights[f"{name}.weight"] = codes * scales[:, None]
+        return weights
+
+    return load_weights
+
+
+def leaving_out_frozen(own: Any) -> Any:
+    """PEFT saves an adapted head or embedding too, in case it was resized. That thaws it.
+
+    Otherwise it finds out about resizing from the model's config.json, which a GGUF file lacks.
+    """
+
+    @wraps(own)
+    def state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("save_embedding_layers") == "auto" and getattr(model, RESIZED, False):
+            kwargs["save_embedding_layers"] = True
+        return {
+            key: tensor
+            for key, tensor in own(model, *args, **kwargs).items()
+            if not isinstance(tensor, QuantizedWeight)
+            and not key.endswith((".base_layer.codes", ".base_layer.scales"))
+        }
+
+    return state_dict

@@ -1,0 +1,187 @@
+"""Merging an adapter into quantised weights, one matrix at a time. The result is int8."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ....quantized.formats import INT8
+from ....quantized.tensor import QuantizedWeight
+from ....quantized.weights import quantize
+from .. import floats
+from .._compat import untie
+from ..linear import Int8Dense
+from . import _compat, experts
+
+# Weights that lie on a grid would mostly round back to where they were, and lose the adapter. On a
+# grid with another step they fall anywhere, so that a small change survives on average.
+OTHER_STEP = 1 + 1 / 16
+_MERGED = "_numbakern_merged"  # on a layer of PEFT's, until it is unmerged
+
+
+class _Change(NamedTuple):
+    before: QuantizedWeight
+    after: QuantizedWeight
+
+
+def _weight(module: Any, key: str) -> QuantizedWeight:
+    """`key` is "weight", or for a holder of experts "w1", "w2" or "w3"."""
+    if isinstance(weight := getattr(module, key), QuantizedWeight):
+        return weight
+    return QuantizedWeight("int8", weight, getattr(module, f"scales{key[1]}"))
+
+
+def _put(module: Any, key: str, weight: QuantizedWeight) -> None:
+    if isinstance(module, Int8Dense):
+        module.codes, module.scales = weight.codes0, weight.scales0  # type: ignore[assignment]
+    elif key == "weight":
+        module.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
+    elif isinstance(getattr(module, key), QuantizedWeight):
+        setattr(module, key, weight)
+    else:
+        setattr(module, key, weight.codes0)
+        setattr(module, f"scales{key[1]}", weight.scales0)
+
+
+def _rounded(values: Tensor, old: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    if (format := old.stored.format) is not INT8:
+        warnings.warn(
+            f"merging turns {format} weights into int8, which takes a byte for each; to keep their "
+            "size, leave the adapter unmerged",
+            stacklevel=2,
+        )
+    return quantize(values, "the merged weight", OTHER_STEP if format is INT8 else 1.0)
+
+
+def _like(old: QuantizedWeight, codes: Tensor, scales: Tensor) -> QuantizedWeight:
+    new = QuantizedWeight.of_int8(codes, scales, old.dtype, old.activation_dtype)
+    return new.replace(is_transposed=old.is_transposed)
+
+
+def _record(layer: Any, module: Any, key: str, new: QuantizedWeight) -> None:
+    changes, current = vars(layer).setdefault(_MERGED, {}), _weight(module, key)
+    is_continued = key in changes and changes[key].after.codes0 is current.codes0
+    changes[key] = _Change(changes[key].before if is_continued else current, new)
+    _put(module, key, new)
+
+
+def _merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
+    """It is always safe: rounding refuses inf and NaN, before anything is replaced."""
+    names = [n for n in _compat.adapters_to_merge(layer, adapter_names) if n in layer.lora_A]
+    if not names:
+        return
+    held, (a, b) = layer.get_base_layer().int8, experts.term(layer, names)
+    if held.shard:
+        raise ValueError("sharded experts take no adapter; merge it before shard_experts")
+    keys = ["w1", "w3"][: 1 + (held.w3 is not None)] if experts.is_first(layer) else ["w2"]
+    merged = {}
+    for key, part in zip(keys, b.chunk(len(keys), -1), strict=True) if b.any() else ():
+        old = _weight(held, key)
+        codes, scales = torch.empty(old.shape, dtype=torch.int8), a.new_empty(old.shape[:2])
+        for e in range(len(old)):
+            codes[e], scales[e] = _rounded(old[e].float().dequantize().addmm_(part[e].T, a[e]), old)
+        merged[key] = _like(old, codes, scales)
+    for key, new in merged.items():
+        _record(layer, held, key, new)
+    layer.merged_adapters.extend(names)
+
+
+@contextmanager
+def _on_float_twin(layer: Any) -> Iterator[Any]:
+    """PEFT's own code so serves every method and variant."""
+    module, holder = layer.get_base_layer(), layer
+    while holder.base_layer is not module:
+        holder = holder.base_layer
+    holder.base_layer = twin = floats.twin(module)
+    try:
+        yield twin
+    finally:
+        holder.base_layer = module
+    if getattr(twin, "bias", None) is not None:
+        module.bias = twin.bias
+
+
+def _requantised(values: Tensor, old: QuantizedWeight) -> QuantizedWeight:
+    return _like(old, *_rounded(values.T if old.is_transposed else values, old))
+
+
+def _is_on_dense(layer: Any) -> bool:
+    if _compat.is_a(layer, _compat.TUNED_COPY):  # it only swaps modules
+        return False
+    return isinstance(getattr(layer.get_base_layer(), "weight", None), QuantizedWeight)
+
+
+def merging(own: Any) -> Any:
+    @wraps(own)
+    def merge(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if experts.is_on_quantized(self):
+            with torch.no_grad():
+                return _merge_experts(self, *args, **kwargs)
+        if not _is_on_dense(self):
+            return own(self, *args, **kwargs)
+        module, merged = self.get_base_layer(), list(self.merged_adapters)
+        with _on_float_twin(self) as twin:
+            own(self, *args, **kwargs)
+        if not torch.equal(twin.weight, module.weight.float()):
+            try:
+                _record(self, module, "weight", _requantised(twin.weight, module.weight))
+            except ValueError:
+                self.merged_adapters[:] = merged
+                raise
+
+    return merge
+
+
+def unmerging(own: Any) -> Any:
+    """Puts back the very codes that were there, unless something else has been merged since."""
+
+    @wraps(own)
+    def unmerge(self: Any) -> Any:
+        changes = vars(self).pop(_MERGED, {})
+        if experts.is_on_quantized(self) and self.merged:
+            for key, change in changes.items():
+                _put(self.get_base_layer().int8, key, change.before)
+            return self.merged_adapters.clear()
+        if not _is_on_dense(self):
+            return own(self)
+        with _on_float_twin(self) as twin:
+            own(self)
+        if change := changes.get("weight"):
+            old = (module := self.get_base_layer()).weight
+            is_last = old.codes0 is change.after.codes0
+            _put(module, "weight", change.before if is_last else _requantised(twin.weight, old))
+
+    return unmerge
+
+
+def keeping_ties(own: Any) -> Any:
+    """PEFT unties a head and an embedding that lie apart, as an int8 copy always does."""
+
+    @wraps(own)
+    def unload(self: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
+        config = getattr(model := self.model, "config", None)
+        if not (getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)):
+            return own(self, merge, *args, **kwargs)
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        if not any(end is not None and floats.holds_quantized(end) for end in ends):
+            return own(self, merge, *args, **kwargs)
+        config.tie_word_embeddings = False  # type: ignore[union-attr]
+        try:
+            result = own(self, merge, *args, **kwargs)
+        except BaseException:
+            config.tie_word_embeddings = True  # type: ignore[union-attr]
+            raise
+        is_copied = any(hasattr(end, "modules_to_save") for end in ends)
+        if is_copied or (merge and any(map(_compat.is_wrapper, ends))):
+            head = model.get_output_embeddings()
+            vars(head).pop("ties", None)
+            untie(model, next(f"{n}.weight" for n, m in model.named_modules() if m is head))
+        else:
+            config.tie_word_embeddings = True  # type: ignore[union-attr]
+        return result
+
+    return unload

@@ -1,0 +1,105 @@
+"""What someone asks to train, or brings float weights for, becomes float."""
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+from numbakern.integrations.transformers import floats, quantize_model
+from numbakern.integrations.transformers.native import which_path
+from tests.finetuning.pairs import FORMS, error, logits, losses, pair, trainable
+from tests.finetuning.recipes import adapt
+from tests.tiny_gguf import original
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+CLOSE = 5e-4
+
+
+def each_parameter(model):
+    for param in model.lm_head.parameters():
+        param.requires_grad = True
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "ask",
+    [
+        each_parameter,
+        lambda model: model.lm_head.requires_grad_(),
+        lambda model: model.lm_head.weight.requires_grad_(),
+        lambda model: model.model.layers[-1].requires_grad_(True),
+        lambda model: model.model.layers[0].mlp.experts.requires_grad_(),
+    ],
+)
+def test_a_part_that_is_asked_for_trains_and_is_saved(ask, form, tmp_path):
+    ours, theirs = models = pair(form, tmp_path, "gpt_oss")
+    logits(ours)  # so that the decoder has seen it as it was
+    for model in models:
+        ask(model.requires_grad_(False))
+    assert trainable(ours) == trainable(theirs)
+    assert floats.holds_quantized(ours)
+    assert losses(ours) == pytest.approx(losses(theirs), abs=CLOSE / 5)
+    assert error(logits(ours), logits(theirs)) < CLOSE
+    ours.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(type(ours).from_pretrained(tmp_path / "saved")), logits(ours))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_trained_head_that_was_tied_is_saved(is_replaced, form, tmp_path):
+    model, _ = pair(form, tmp_path, tie_word_embeddings=True)
+    if is_replaced:
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight * 2)
+    model.requires_grad_(False).lm_head.requires_grad_()
+    losses(model)
+    model.save_pretrained(tmp_path / "saved")
+    expected = logits(model)
+    assert error(logits(type(model).from_pretrained(tmp_path / "saved")), expected) < CLOSE
+    assert error(logits(model.dequantize()), expected) < CLOSE
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_whole_model_stays_quantised_and_says_so(form, tmp_path):
+    model = pair(form, tmp_path, "mixtral")[0].requires_grad_(False)
+    with pytest.warns(UserWarning, match="leaves its quantised weights frozen"):
+        model.requires_grad_()
+    assert which_path(model) == "the native decoder"
+    assert floats.is_quantized(model.lm_head)
+    assert model.model.norm.weight.requires_grad
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_float_weights_that_are_assigned_or_loaded_take_effect(form, tmp_path):
+    ours, theirs = models = pair(form, tmp_path, "mixtral")
+    state = {k: v * 0.5 for k, v in theirs.state_dict().items() if ".1." in k and "proj" in k}
+    head = torch.randn(theirs.lm_head.weight.shape)
+    for model in models:
+        assert not model.load_state_dict(state, strict=False).unexpected_keys
+        model.lm_head.weight = nn.Parameter(head.clone())
+    assert error(logits(ours), logits(theirs)) < CLOSE
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_write_in_place_is_named(form, tmp_path):
+    model, _ = pair(form, tmp_path)
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"by aten.mul_.*requires_grad_\(\)"):
+        model.lm_head.weight.data.mul_(2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_resized_vocabulary_goes_into_the_adapters_file(form, tmp_path):
+    bases = pair(form, tmp_path)
+    for base in bases:
+        base.resize_token_embeddings(400)
+    (model := adapt(bases[0])).save_pretrained(tmp_path / "adapter")
+    again = peft.PeftModel.from_pretrained(bases[1], tmp_path / "adapter")
+    assert torch.equal(again.lm_head.weight, model.lm_head.weight)
+
+
+def test_a_bfloat16_model_is_prepared_for_k_bit_training(tmp_path):
+    for model in (pair("gguf", tmp_path)[0], quantize_model(original("llama"))):
+        expected = logits(model)
+        model = peft.prepare_model_for_kbit_training(nn.Module.bfloat16(model))
+        assert {param.dtype for param in model.parameters()} == {torch.float32}
+        assert floats.is_quantized(model.lm_head)
+        assert error(logits(model), expected) < 0.02

@@ -1,0 +1,65 @@
+"""TRL, `Trainer` and data parallelism train a quantised model as they do a float one."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import trl
+from datasets import Dataset
+
+from numbakern import QuantizedWeight
+from numbakern.integrations.transformers import fuse_trainer
+from tests.finetuning.pairs import FORMS, error, logits, pair
+from tests.finetuning.recipes import adapt
+from tests.finetuning.test_experts import ON_ALL
+from tests.tiny_models import TOKENS, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def sft(model, folder, **changes):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "w2", "pad_token": "w1"})
+    options = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 1e-3}
+    options |= {"bf16": False, "per_device_train_batch_size": 2, "adam_epsilon": 1e-4}
+    return trl.SFTTrainer(
+        adapt(model, **ON_ALL, task_type="CAUSAL_LM"),
+        trl.SFTConfig(folder, use_cpu=True, report_to=[], **options | changes),
+        train_dataset=Dataset.from_dict({"input_ids": TOKENS.view(4, 6).tolist()}),
+        processing_class=tokenizer,
+    )
+
+
+def logged(trainer):
+    return [entry[key] for entry in trainer.state.log_history[:4] for key in ("loss", "grad_norm")]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_sft_matches_the_float_run_through_a_resume_and_expands_nothing(
+    form, tmp_path, monkeypatch
+):
+    (theirs := sft(pair(form, tmp_path, "qwen3_moe")[1], tmp_path / "float")).train()
+    monkeypatch.delattr(QuantizedWeight, "dequantize")
+    for resume in (None, tmp_path / "ours/checkpoint-2", tmp_path / "float/checkpoint-2"):
+        ours = fuse_trainer(sft(pair(form, tmp_path, "qwen3_moe")[0], tmp_path / "ours"))
+        ours.train(resume and str(resume))
+        assert logged(ours) == pytest.approx(logged(theirs), rel=1e-3)
+        assert error(logits(ours.model.eval()), logits(theirs.model.eval())) < 1e-3
+
+
+def test_sft_in_mixed_precision_expands_nothing(tmp_path, monkeypatch):
+    (exact := sft(pair("gguf", tmp_path, "mixtral")[1], tmp_path / "float")).train()
+    monkeypatch.delattr(QuantizedWeight, "dequantize")
+    (mixed := sft(pair("gguf", tmp_path, "mixtral")[0], tmp_path / "ours", bf16=True)).train()
+    assert logged(mixed)[::2] == pytest.approx(logged(exact)[::2], rel=0.02)
+
+
+def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monkeypatch):
+    model = adapt(pair("gguf", tmp_path, "mixtral")[0], **ON_ALL)
+    monkeypatch.delattr(QuantizedWeight, "dequantize")
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        wrapped(input_ids=TOKENS, labels=TOKENS).loss.backward()
+    finally:
+        dist.destroy_process_group()
+    assert all(param.grad.any() for param in model.parameters() if param.requires_grad)

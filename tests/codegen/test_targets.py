@@ -4,7 +4,6 @@ import pytest
 
 from numbakern.codegen import target
 from numbakern.codegen.target import LEVELS, TARGET, runs_here
-from numbakern.quantized.formats import WEIGHT_FORMATS
 from tests.support import IS_LONG, finish, run_python, start_python
 
 KERNEL_TESTS = [
@@ -18,7 +17,7 @@ KERNEL_TESTS = [
     "tests/runtime/guarded.py",
 ]
 # Between them these take each CPU's own ways of gathering and multiplying codes.
-FORMATS = " ".join(WEIGHT_FORMATS) if IS_LONG else "Q4_K Q6_K IQ4_NL"
+FORMATS = "all" if IS_LONG else "Q4_K Q6_K IQ4_NL"
 INSTRUCTIONS = {
     "avx512-vnni": ["vpdpwssd", "vpdpbusd", "zmm"],
     "avx2-vnni": ["vpdpwssd", "vpdpbusd", "ymm"],
@@ -29,7 +28,7 @@ INSTRUCTIONS = {
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_kernel_properties_hold(level):
-    if not runs_here(LEVELS[level]) or str(LEVELS[level]) == str(TARGET):
+    if not runs_here(LEVELS[level]) or (str(LEVELS[level]) == str(TARGET) and not IS_LONG):
         pytest.skip("this machine cannot run it, or the rest of the suite does")
     arguments = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *KERNEL_TESTS]
     assert " passed" in finish(

@@ -11,15 +11,17 @@ from torch.nn.functional import linear
 
 from numbakern import QuantizedWeight
 from numbakern.quantized.formats import WEIGHT_FORMATS
-from numbakern.quantized.formats.record import Factor
+from numbakern.quantized.formats.record import Apart, Factor
 from numbakern.quantized.reference import dequantize
 from tests.support import IS_LONG, random_stored, random_weight
 
-NAMES = os.environ.get("TEST_FORMATS", " ".join(WEIGHT_FORMATS)).split()
+# Some names, or "all" for every format at every precision.
+CHOSEN = os.environ.get("TEST_FORMATS", "all" if IS_LONG else "").split()
+NAMES = list(WEIGHT_FORMATS) if CHOSEN in ([], ["all"]) else CHOSEN
 GGUF = [name for name in NAMES if name in gguf.GGMLQuantizationType.__members__]
 # Each pair compiles for seconds, and 16-bit activations meet every format in the same way.
 WITH_WORDS = [
-    name for name in NAMES if IS_LONG or name in ("Q8_0", "Q4_K", "Q6_K", "MXFP4", "int8")
+    name for name in NAMES if "all" in CHOSEN or name in ("Q8_0", "Q4_K", "Q6_K", "MXFP4", "int8")
 ]
 ROUNDINGS = [(name, None) for name in NAMES] + [(name, torch.int16) for name in WITH_WORDS]
 QUICK = settings(max_examples=settings().max_examples // 4)
@@ -106,20 +108,31 @@ def test_linear_and_its_gradient_match_float64(
     assert ((grad_x - grad @ exact).abs() <= 1e-6 * (grad.abs() @ exact.abs())).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "activation_dtype"),
-    [(n, r) for n, r in ROUNDINGS if n in GGUF and WEIGHT_FORMATS[n].codes],
-)
-def test_extreme_codes_neither_saturate_nor_overflow(name, activation_dtype):
-    format, fills = WEIGHT_FORMATS[name], [0x00, 0xFF, 0x7F, 0x80, 0x77, 0x88]
+def extreme_stored(format):
+    """Rows of 4,096 weights that each repeat one byte, under scales of 1."""
+    fills = [0x00, 0xFF, 0x7F, 0x80, 0x77, 0x88] if format.codes else [0x7E, 0xFE, 0x01, 0x80]
     blocks = torch.tensor(fills, dtype=torch.uint8)[:, None, None]
     blocks = blocks.repeat(1, 4096 // format.block, format.block_bytes)
     for factor in (format.scale, format.minimum):
         if isinstance(factor, Factor):
             one = [128] if factor.is_exponent else [0x00, 0x3C]
             blocks[..., factor.byte : factor.byte + len(one)] = torch.tensor(one)
-    weight = QuantizedWeight(name, blocks.flatten(1), activation_dtype=activation_dtype)
-    exact = dequantize(format, blocks.flatten(1)).double()
+    codes = blocks.flatten(1).view(format.dtype)
+    if not isinstance(format.scale, Apart):
+        return codes, None
+    ones = torch.ones(format.scales_shape(len(fills), 4096))
+    return codes, (128 * ones).to(torch.uint8) if format.scale.is_exponent else ones
+
+
+# int8 has its own in test_properties.py, and plain floats have no codes.
+@pytest.mark.parametrize(
+    ("name", "activation_dtype"),
+    [(n, r) for n, r in ROUNDINGS if n != "int8" and WEIGHT_FORMATS[n].scale],
+)
+def test_extreme_codes_neither_saturate_nor_overflow(name, activation_dtype):
+    stored = extreme_stored(WEIGHT_FORMATS[name])
+    weight = QuantizedWeight(name, *stored, activation_dtype=activation_dtype)
+    exact = dequantize(WEIGHT_FORMATS[name], *stored).double()
     for tokens in (2, 10):
         x = torch.tensor([1.0, -1.0] * (tokens // 2))[:, None].expand(-1, 4096)
         slack = 1e-5 * 4096 * exact.abs().amax(1).clamp(min=1)

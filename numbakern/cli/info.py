@@ -74,11 +74,12 @@ def warnings() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> None:
     for name, value in (describe() | {"cache": str(cache.folder())}).items():
         print(f"{name + ':':<17}{value}")
+    found = list(warnings())  # before gguf brings sentencepiece, whose OpenMP starts no pool here
     if arguments.model:
         model, _ = load(arguments.model, arguments.file)
         from ..integrations.transformers.native import which_path  # once transformers is checked
 
         print(f"{'model:':<17}{type(model).__name__}, {model.num_parameters():,} parameters")
         print(f"{'runs on:':<17}{which_path(model)}")
-    for warning in warnings():
+    for warning in found:
         print(f"warning: {warning}")

@@ -75,5 +75,5 @@ def numa_nodes() -> int:
 
 
 def openmp_libraries() -> list[str]:
-    """The OpenMP run times in this process. Each has a pool of its own."""
+    """The OpenMP run times in this process. Each that is used starts a pool of its own."""
     return sorted(set(re.findall(r"/\S*lib[gi]?omp5?[-.]\S*", _read("/proc/self/maps"))))

@@ -19,6 +19,16 @@ def test_info_says_which_path_a_model_takes(tmp_path, capsys):
         assert path in capsys.readouterr().out
 
 
+def test_an_idle_openmp_library_that_loading_brings_is_no_pool(tmp_path, capsys, monkeypatch):
+    libraries, load = ["libgomp"], info.load
+    monkeypatch.setattr(machine, "openmp_libraries", lambda: libraries)
+    monkeypatch.setattr(info, "load", lambda *given: libraries.append("idle") or load(*given))
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    assert main(["info", str(tmp_path)]) == 0
+    assert len(libraries) == 2
+    assert "pools" not in capsys.readouterr().out
+
+
 def test_info_runs_as_a_module():
     output = finish(start_python("-m", "numbakern", "info"))
     assert all(word in output for word in ("instructions:", "threading layer:", "cache:"))

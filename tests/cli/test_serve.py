@@ -15,6 +15,7 @@ from tests.tiny_chat import saved_chat
 openai = pytest.importorskip("openai")
 serving = pytest.importorskip("numbakern.integrations.serving", exc_type=ImportError)
 HELLO = [{"role": "user", "content": "w10 w11"}]
+CUT_CALL = {"name": "f", "arguments": "{"}
 POSITIONS = 1024
 
 
@@ -100,6 +101,11 @@ def test_it_serves_one_model_on_loopback(client, chat, model, tmp_path):
         {"messages": "w9"},
         {"messages": [{"content": "w9"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        {"messages": [{"role": "user", "contents": "w9"}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": CUT_CALL}]}]},
+        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"logit_bias": {"7": 1, "160": 1}},
+        {"logit_bias": {"7": 1e308}},
         {"max_tokens": 0},
         {"temperature": -1},
         {"top_p": "high"},
@@ -115,6 +121,12 @@ def test_a_bad_field_is_named(chat, fields, stream):
         chat(extra_body=fields, stream=stream)
 
 
+def test_a_tool_call_needs_no_content(chat):
+    call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}, *HELLO]
+    assert chat(messages=messages).usage.completion_tokens == 6
+
+
 def test_it_survives_malformed_bodies(client, chat):
     for body in (b"{", b"[]", b"{}", b"\xff", b'{"prompt": ""}', rb'{"prompt": "\ud800"}'):
         assert status(client, "/v1/completions", body) in (400, 422)
@@ -123,7 +135,7 @@ def test_it_survives_malformed_bodies(client, chat):
 
 
 def test_the_context_bounds_prompts_and_answers(chat):
-    with pytest.raises(openai.BadRequestError, match=f"at most {POSITIONS}"):
+    with pytest.raises(openai.BadRequestError, match=f"at most {POSITIONS} with the answer"):
         chat(messages=[{"role": "user", "content": "w9 " * POSITIONS}])
     options = {"messages": [{"role": "user", "content": "w9 " * (POSITIONS - 5)}]}
     answer = chat(**options, max_tokens=10**9)
@@ -149,3 +161,4 @@ def test_a_port_in_use_is_named(model, capsys):
 def test_the_private_methods_that_we_extend_exist():
     for handler in (serving._compat.ChatCompletionHandler, serving._compat.CompletionHandler):
         assert {"_streaming", "_non_streaming"} <= vars(handler).keys()
+        assert hasattr(handler, "_check_prompt_length")

@@ -34,6 +34,9 @@ class Adjusting:
 
     adjust: Callable[[Any, list[int], dict[str, Any]], None]
 
+    def _check_prompt_length(self, engine: Any, inputs: Any) -> None:
+        """Left to `adjust`, since the server's own message names a flag that we do not have."""
+
     def _streaming(self, request: str, engine: Any, inputs: Any, options: Any, *rest: Any) -> Any:
         self.adjust(engine, inputs["input_ids"][0].tolist(), options)
         return super()._streaming(request, engine, inputs, options, *rest)  # type: ignore[misc]

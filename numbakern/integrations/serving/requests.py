@@ -3,10 +3,11 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 # Fields that the server would ignore, with the value at which that does no harm.
 _UNSUPPORTED = {
     "n": 1,
@@ -38,7 +39,7 @@ class _Text(_Open):
 
 class _Function(_Open):
     name: str
-    arguments: str | dict[str, Any]
+    arguments: Json[dict[str, Any]] | dict[str, Any]
 
 
 class _ToolCall(_Open):
@@ -49,6 +50,12 @@ class _Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
     tool_calls: list[_ToolCall] | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "_Message":
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
 
 class _TemplateOptions(_Strict):
@@ -76,7 +83,7 @@ class Completion(Request):
 class Chat(Request):
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Bias] | None = None
     tools: list[dict[str, Any]] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: _TemplateOptions | None = None

@@ -70,6 +70,8 @@ def _fetched(name: str, file: str | None, hub: dict[str, Any]) -> str:
 
 def locate(source: str | os.PathLike[str], file: str | None, hub: dict[str, Any]) -> str:
     """The path of a GGUF file, or else a folder or hub name for transformers."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source is a {type(source).__name__}; give a path or a hub name")
     name = os.path.expanduser(source)
     if (path := Path(name)).is_dir():
         file = _chosen(name, _names_in(path), file)
@@ -84,5 +86,11 @@ def locate(source: str | os.PathLike[str], file: str | None, hub: dict[str, Any]
     if is_path or (is_gguf(name) and file is None):
         raise FileNotFoundError(
             f"{name} is not a .gguf file or a folder with a config.json; give one, or a hub name"
+        )
+    if ":" in name:  # as llama.cpp and Ollama name a type
+        repository = name.partition(":")[0]
+        raise FileNotFoundError(
+            f"{name} is neither a path nor a hub name; for a GGUF file on the hub, give "
+            f"{repository} alone, and the file's name as file (--file)"
         )
     return _fetched(name, file, hub)

@@ -80,6 +80,8 @@ def test_bad_arguments_are_named(folder):
         ((file, "A.GGUF"), {}, ValueError, "leave out file"),
         ((folder, "c.gguf"), {}, FileNotFoundError, "no GGUF file 'c.gguf'.*A.GGUF"),
         (("absent.gguf",), {}, FileNotFoundError, "absent.gguf is not"),
+        (("some/model:Q4_K_M",), {}, FileNotFoundError, "give some/model alone.*--file"),
+        ((None,), {}, TypeError, "source is a NoneType"),
         ((__file__,), {}, ValueError, "is no .gguf file"),
     ):
         with pytest.raises(error, match=message):

@@ -38,8 +38,8 @@ def _lines() -> Iterator[str]:
             import readline  # noqa: F401 (gives `input` editing, and lines of any length)
     with suppress(EOFError):
         while True:
-            if (line := input("> " if is_terminal else "").strip("\r\ufeff")).strip():
-                yield line
+            lines = input("> " if is_terminal else "").removeprefix("\ufeff").split("\r")
+            yield from filter(str.strip, lines)
     if is_terminal:
         print()
 

@@ -91,6 +91,10 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(chat, continuation, monkeypatch
     assert second == continuation(f"{kept}w4 w11 w6 w5")
 
 
+def test_any_line_end_ends_a_message(chat):
+    assert chat("\ufeffw10\rw11\r\nw12\r")[0] == chat("w10\nw11\nw12")[0]
+
+
 def test_a_full_context_is_reported(chat):
     (answer,), errors = chat("w9 " * 200 + "\n" + "w9 " * 122 + "\nw9")
     assert len(answer.split()) == 3

@@ -47,6 +47,15 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     assert prompts.read([file])[0].text == "é 字\n\nb"
 
 
+def test_an_answer_that_the_output_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    model = saved_chat(tmp_path, generation={"sequence_bias": [[[77], 100.0]]})
+    file = tmp_path / "tokenizer.json"
+    file.write_bytes(file.read_bytes().replace(b'"w77"', '"字"'.encode()))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    assert main(["generate", model, "--prompt", "w9", "--max-new-tokens", "2"]) == 0
+    assert written.getvalue().split() == [rb"\u5b57"] * 2
+
+
 def test_bad_input_is_named(answer, tmp_path):
     file = tmp_path / "prompt.txt"
     assert "cannot read --prompt-file" in answer("--prompt-file", file, code=1)

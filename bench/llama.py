@@ -46,11 +46,12 @@ def granite(kind):
 class Llama:
     """A context for `sequences` of up to `room` tokens each."""
 
-    def __init__(self, path, room, repacks=True, flash=True, sequences=1):
+    def __init__(self, path, room, repacks=True, flash=True, sequences=1, is_unified=False):
         c = self.c = _library()
         loading, running = c.llama_model_default_params(), c.llama_context_default_params()
         loading.use_extra_bufts, running.flash_attn_type = repacks, int(flash)
         running.n_ctx, running.n_seq_max = room * sequences, sequences
+        running.kv_unified = is_unified
         running.n_threads = running.n_threads_batch = torch.get_num_threads()
         model = c.llama_model_load_from_file(bytes(path), loading)
         self.context, self.length = c.llama_init_from_model(model, running), 0
@@ -87,7 +88,21 @@ class Llama:
         self.c.llama_state_seq_get_data(self.context, room, len(room), 0)
         return room, self.length
 
-    def restore(self, state):
+    def restore(self, state, sequence=0):
         room, self.length = state
-        if not self.c.llama_state_seq_set_data(self.context, room, len(room), 0):
+        if not self.c.llama_state_seq_set_data(self.context, room, len(room), sequence):
             raise RuntimeError("llama.cpp could not restore its cache")
+
+
+def repeated(path, tokens, times, flash):
+    """The state of a context that holds the keys and values of `tokens` so many times over."""
+    model = Llama(path, len(tokens) * times, flash=flash, sequences=2, is_unified=True)
+    model.feed([tokens])
+    c, piece, memory = model.c, model.save(), model.c.llama_get_memory(model.context)
+    for start in range(len(tokens), len(tokens) * times, len(tokens)):
+        model.restore(piece, sequence=1)
+        c.llama_memory_seq_add(memory, 1, -1, -1, start)
+        c.llama_memory_seq_cp(memory, 1, 0, -1, -1)
+        c.llama_memory_seq_rm(memory, 1, -1, -1)
+    model.length = c.llama_memory_seq_pos_max(memory, 0) + 1
+    return model.save()

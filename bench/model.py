@@ -14,8 +14,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import llama, text
+from numbakern import decoder
 from numbakern.cli.models import weight_bytes
 from numbakern.integrations.transformers import Int8Config, quantize_model
+from numbakern.integrations.transformers.native import which_path
 from numbakern.runtime.machine import process_bytes
 from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
 from tests.tiny_models import rounded
@@ -124,6 +126,20 @@ def quality():
     def of(model):
         return torch.inference_mode()(lambda row: model(row[None]).logits[0].float())
 
+    def all_int8(is_native):
+        model = load(quantization_config=Int8Config())
+        if (path := which_path(model)) != "the native decoder":
+            raise RuntimeError(f"the int8 model runs on {path}")
+
+        def logits_of(row):
+            decoder.set_enabled(is_native)
+            try:
+                return of(model)(row)
+            finally:
+                decoder.set_enabled(True)
+
+        return logits_of
+
     def llama_cpp():
         model = llama.Llama(llama.granite("Q8_0"), 512)
         return lambda row: model.clear() or torch.tensor(model.feed([row.tolist()], keeps_all=True))
@@ -137,7 +153,8 @@ def quality():
         "int8 experts and activations": lambda: of(
             quantize_model(load(dtype=torch.float32), experts_only(activation_dtype=torch.int8))
         ),
-        "all int8, bf16 around": lambda: of(load(quantization_config=Int8Config())),
+        "all int8, bf16 around": partial(all_int8, True),
+        "all int8, bf16 around, no decoder": partial(all_int8, False),
         "llama.cpp Q8_0": llama_cpp,
     }
     exact = []

@@ -9,7 +9,7 @@ import torch
 import numbakern
 from numbakern.cli import main
 from tests.support import run_python
-from tests.tiny_gguf import tiny_gguf
+from tests.tiny_gguf import TEXTS, converted, original, tiny_gguf, write
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
@@ -93,6 +93,15 @@ def test_the_quantize_command_saves_a_gguf_file_in_its_formats(folder, tmp_path)
     model, tokenizer = numbakern.load(tmp_path / "out")
     assert format_of(model) == "MXFP4"
     assert tokenizer.chat_template
+
+
+def test_a_saved_tokenizer_keeps_a_splitting_that_is_not_its_familys(tmp_path):
+    contents = converted(original("qwen2"))
+    contents.metadata["tokenizer.ggml.pre"] = "llama-bpe"
+    model, tokenizer = numbakern.load(write(tmp_path / "a.gguf", contents))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "out")
+    assert numbakern.load(tmp_path / "out")[1](TEXTS).input_ids == tokenizer(TEXTS).input_ids
 
 
 def test_importing_numbakern_leaves_transformers_alone():

@@ -5,6 +5,7 @@ back end is left out: it would optimise twice, and can only emit code for the ho
 """
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -89,14 +90,19 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: st
 
 
 def new_machine() -> llvm.TargetMachine:
+    """With the JIT's usual model of far addresses, x86 would load a loop's constants in each round.
+
+    Near ones need a kernel's code and constants in one block, which `native.py` sees to.
+    """
+    is_near = TARGET.is_x86 and os.name == "posix"
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(TARGET.triple).create_target_machine(
         cpu=TARGET.cpu,
         features=TARGET.features,
         opt=3,
-        reloc="static" if TARGET.is_x86 else "default",
-        codemodel="jitdefault",
+        reloc="pic" if is_near else "static" if TARGET.is_x86 else "default",
+        codemodel="small" if is_near else "jitdefault",
         jit=True,
     )
 
@@ -116,6 +122,8 @@ def _optimise(code: str, symbol: str) -> llvm.ModuleRef:
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(_machine(), options)
     passes.getModulePassManager().run(module, passes)
+    # The loader forgets to reserve room for its table of C functions. This gets it a page.
+    module.link_in(llvm.parse_assembly(f'@"{symbol}.room" = global i64 1'))
     return module
 
 

@@ -33,7 +33,8 @@ def check_target() -> None:
 @cache
 def _engine() -> llvm.ExecutionEngine:
     check_target()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine())
+    # llvmlite's own memory manager gives each object's sections one block.
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine(), use_lmm=True)
 
 
 class Native:

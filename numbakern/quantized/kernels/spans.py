@@ -9,6 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ...codegen import (
+    CACHE_LINE,
     FLOAT32,
     INT8,
     INT32,
@@ -18,7 +19,6 @@ from ...codegen import (
     Vector,
     bit_fields,
     convert,
-    copy,
     fill,
     halves_at,
     inline,
@@ -65,7 +65,11 @@ def span_finder(format: WeightFormat) -> Callable[[Matrix, Layout, int, int, Poi
         codes = matrix.codes + (row * layout.row_stride + (first >> 8) * size)
         if first + SPAN > layout.channels:
             store(spare, fill(0, INT8, size))
-            copy(spare, codes, (layout.channels - first) // block * block_bytes)
+            left = (layout.channels - first) // block * block_bytes
+            for i in range(
+                0, left, CACHE_LINE
+            ):  # a call of memcpy would cost the loop its registers
+                store(spare + i, load(codes + i, left - i, CACHE_LINE))
             codes = spare
         return Span(codes, matrix.scales, row, layout.scales_stride, first, layout.channels)
 

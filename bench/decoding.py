@@ -1,6 +1,5 @@
 """Granite through `model.generate()`, beside llama.cpp on the same file and the read limit."""
 
-import copy
 import os
 from contextlib import ExitStack
 from functools import cache, partial
@@ -11,11 +10,10 @@ import torch
 
 import numbakern
 from bench import llama, released, text
-from numbakern.decoder import Mixture
-from numbakern.decoder.description import tensors_in
-from numbakern.integrations.transformers.native.describe import describe
-from numbakern.speedtest import probes
-from numbakern.speedtest.timing import LIMIT, OURS, Contender, race, relative_error
+from numbakern.integrations.transformers.native import description_of
+from numbakern.speedtest import models as shared
+from numbakern.speedtest.models import generating
+from numbakern.speedtest.timing import OURS, Contender, race, relative_error
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KINDS = os.environ.get("KINDS", "Q8_0 Q4_0 Q4_K_M").split()
@@ -24,7 +22,7 @@ PROMPTS = [int(size) for size in os.environ.get("PROMPTS", "512 2048").split()]
 INT8 = f"{OURS}, int8"
 RELEASED = f"{INT8} at {released.COMMIT}"
 NEW_TOKENS, DEEP_TOKENS, BATCH_TOKENS, SEQUENCES = 32, 16, 12, 8
-SHORT = 128  # tokens of a prompt that reaches nearly all the experts; every depth is a multiple
+SHORT = shared.WARM_UP_TOKENS  # every depth is a multiple
 SPARE = 1024  # tokens by which a deep context may grow while it is being timed
 
 
@@ -36,35 +34,8 @@ class Case(NamedTuple):
     like: str | None = None  # a shorter case with the same matrix products
 
 
-def _generate(model, ids, new_tokens, past=None):
-    """Its stop token is one that never comes, as llama.cpp's loop has none."""
-    options = {"max_new_tokens": new_tokens, "eos_token_id": model.config.vocab_size}
-    return model.generate(
-        ids,
-        do_sample=False,
-        attention_mask=torch.ones_like(ids),
-        cache=past,
-        return_dict_in_generate=True,
-        **options,
-    )
-
-
-def ours(model, rows, new_tokens, past=None):
-    """A deep context is carried on from turn to turn, as in a chat. So is llama.cpp's.
-
-    Turn 0 only warms up, so it does with the start of a long prompt.
-    """
-    state = [torch.tensor(rows), copy.deepcopy(past)]
-
-    def run(turn):
-        ids = state[0] if turn or past is not None else state[0][:, :SHORT]
-        output = _generate(model, ids, new_tokens, state[1])
-        state[0] = state[0] if past is None else output.sequences
-
-    return Contender(run)
-
-
 def theirs(path, setting, rows, new_tokens, state=None):
+    """As `generating`."""
     room = len(rows[0]) + new_tokens + SPARE * bool(state)
     model = llama.Llama(path, room, *setting, len(rows))
     if state:
@@ -80,25 +51,8 @@ def theirs(path, setting, rows, new_tokens, state=None):
     return Contender(run)
 
 
-def _limit(model, depth, new_tokens, streams):
-    """What decoding reads: a few experts, others for each token; all else; and a 16-bit cache."""
-    description, mixtures = describe(model), []
-    always = list(tensors_in(description.head))
-    for _, body, _ in description.blocks:
-        if isinstance(body, Mixture):
-            mixtures += [stack.split(body.chosen) for stack in tensors_in(body.experts)]
-            always.append(body.router.weight)
-        else:
-            always += [
-                *tensors_in(body),
-                torch.ones(2 * depth * len(body.key.weight), dtype=torch.half),
-            ]
-    reads = [probes.reader([*always, *chosen], streams) for chosen in zip(*mixtures, strict=True)]
-    return Contender(lambda _: [reads[token % len(reads)]() for token in range(new_tokens)])
-
-
 def limits(model, depth, new_tokens):
-    return {f"{LIMIT} {n} streams": partial(_limit, model, depth, new_tokens, n) for n in (1, 4)}
+    return shared.limits(description_of(model), depth, new_tokens)
 
 
 def _cases(words):
@@ -139,7 +93,7 @@ def beside_llama_cpp():
             layer.keys, layer.values = (
                 t.tile(depth // SHORT, 1) for t in (layer.keys, layer.values)
             )
-        return past
+        return {"cache": past}
 
     @cache
     def their_past(depth, flash):
@@ -156,7 +110,9 @@ def beside_llama_cpp():
             released_int8 = cache(partial(stack.enter_context, released.prompted(NAME)))
             for name, rows, new_tokens, depth, like in _cases(words):
                 past = our_past(depth) if depth else None
-                entrants = {n: partial(ours, m, rows, new_tokens, past) for n, m in models.items()}
+                entrants = {
+                    n: partial(generating, m, rows, new_tokens, past) for n, m in models.items()
+                }
                 if INT8 in models and new_tokens == 1:
                     entrants[RELEASED] = partial(before_the_decoder, rows)
                 for peer, setting in _settings(results.get(like, ())).items():

@@ -12,6 +12,7 @@ import numbakern
 from bench import decoding, llama, text
 from numbakern.optim import FusedAdamW
 from numbakern.runtime.machine import process_bytes
+from numbakern.speedtest.models import generating
 from numbakern.speedtest.timing import OURS, Contender, Result, race
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -85,7 +86,7 @@ def unmerged():
             OURS: MODELS[name](),
         }
         entrants = {
-            key: partial(decoding.ours, model, [[5]], decoding.NEW_TOKENS)
+            key: partial(generating, model, [[5]], decoding.NEW_TOKENS)
             for key, model in models.items()
         }
         case = name.removeprefix(f"{OURS}, ")

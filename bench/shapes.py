@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import numbakern
 from bench import decoding, llama
 from numbakern.integrations.transformers.native import which_path
+from numbakern.speedtest.models import generating
 from numbakern.speedtest.timing import OURS, race, relative_error
 from tests.tiny_gguf import VOCABULARY_SIZE, converted, write
 
@@ -80,7 +81,7 @@ def _race(name, shape, path):
         raise RuntimeError(f"{name} gave {walk.tolist()}, on {which_path(model)}")
 
     def entrants(rows, new_tokens):
-        return {OURS: partial(decoding.ours, model, rows, new_tokens)} | {
+        return {OURS: partial(generating, model, rows, new_tokens)} | {
             peer: partial(decoding.theirs, path, setting, rows, new_tokens)
             for peer, setting in llama.SETTINGS.items()
         }

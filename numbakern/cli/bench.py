@@ -1,21 +1,27 @@
-"""Measure the speed-up over torch on this machine, in about two minutes."""
+"""Measure a model's tokens/s on this machine, or without one, the speed-up over torch."""
 
 import argparse
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from ..integrations.loading import load
 from ..runtime.machine import share_of_cores
-from ..speedtest import report, suites
+from ..speedtest import models, report, suites
+from . import loading
 from .info import describe, warnings
 from .models import positive
 from .progress import progress
 
 QUIET_SHARE = 0.85  # one other busy thread among eight cores leaves about this
+DEPTHS, SPARE_POSITIONS = (0, 512, 2048), 512
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="as for generate")
+    parser.add_argument("--file", metavar="NAME", help="which GGUF file, if MODEL has several")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf"
@@ -24,6 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threads", type=positive, metavar="N", help="default: as many as torch uses"
     )
     parser.add_argument("--quick", action="store_true", help="a few cases only")
+
+
+def _model_races(arguments: argparse.Namespace) -> list[suites.Race]:
+    model, _ = load(arguments.model, arguments.file)
+    from ..integrations.transformers import native  # once transformers is checked
+
+    print(f"{type(model).__name__}, on {native.which_path(model)}", flush=True)
+    positions = loading.positions(model.config.get_text_config()) or sys.maxsize
+    depths = [
+        d for d in DEPTHS if not d or (d + SPARE_POSITIONS <= positions and not arguments.quick)
+    ]
+    prompt = min(models.WARM_UP_TOKENS if arguments.quick else models.PROMPT, positions - 1)
+    return models.races(model, native.description_of(model), depths, prompt)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,7 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
     title = f"{machine['CPU']}, {machine['instructions']}, {machine['threads']} threads"
     print(title, *(f"warning: {warning}" for warning in warnings()), sep="\n", flush=True)
 
-    races = suites.demo() if arguments.quick else suites.tour()
+    if arguments.model:
+        races = _model_races(arguments)
+    else:
+        races = suites.demo() if arguments.quick else suites.tour()
     shares = [share_of_cores(torch.get_num_threads())]
     results = [result for race in progress(races, "measuring") for result in race()]
     shares.append(share_of_cores(torch.get_num_threads()))
@@ -55,4 +77,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         arguments.json.write_text(report.as_json({"machine": machine, "results": results}))
     if arguments.plot:
-        report.plot(arguments.plot, title, results, list(dict.fromkeys(r.suite for r in results)))
+        draw = report.plot_depths if arguments.model else report.plot
+        draw(arguments.plot, title, results, list(dict.fromkeys(r.suite for r in results)))

@@ -11,7 +11,7 @@ import torch
 
 from . import compiling, loading, models, prompts, sampling
 from .conversation import Continuer, Message, encode
-from .streaming import DECODING, Streamer
+from .streaming import Streamer, answer_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,7 +113,7 @@ def run(arguments: argparse.Namespace) -> None:
             print()
             _tell("stopped; that message and its answer are left out of the conversation")
             continue
-        messages = [*asked, {"role": "assistant", "content": tokenizer.decode(answer, **DECODING)}]
+        messages = [*asked, {"role": "assistant", "content": answer_in(answer, tokenizer)}]
         if len(tokens) + len(answer) == positions:
             _tell(f"the context is full at {positions} tokens; start a new chat")
         elif len(answer) == room:

@@ -11,7 +11,7 @@ from ..decoder.sampling import Sampling, sample
 from ..runtime.machine import process_bytes
 from . import compiling, loading, models, prompts, sampling
 from .prompts import Prompt
-from .streaming import DECODING, Streamer
+from .streaming import Streamer, answer_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
     answers = [_until_end(model, row) for row in output[:, tokens.shape[1] :].tolist()]
     if len(answers) > 1:
         for number, answer in enumerate(answers, 1):
-            print(f"--- answer {number} ---\n{tokenizer.decode(answer, **DECODING)}")
+            print(f"--- answer {number} ---\n{answer_in(answer, tokenizer)}")
     if max(map(len, answers)) == room < arguments.max_new_tokens:
         raise ValueError(
             f"the answer stops at the model's last position, after {room} tokens; "

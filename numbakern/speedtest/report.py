@@ -16,7 +16,7 @@ def duration(seconds: float) -> str:
 
 
 def table(results: Iterable[Result]) -> str:
-    """Each contender's time, and that time over ours: above 1x, we are ahead."""
+    """Each contender's time or rate, and its time over ours: above 1x, we are ahead."""
     lines = []
     for (suite, case, _), group in groupby(results, lambda r: (r.suite, r.case, r.size)):
         rows = list(group)
@@ -35,7 +35,9 @@ def table(results: Iterable[Result]) -> str:
             )
             error = "" if row.error is None else f"error {row.error:.1e}"
             spread = f"+-{(row.spread or 0) / 2:.0%}"
-            figures = f"{duration(row.seconds):>10} {spread:<7}{ratio:>8}  {error}"
+            is_rate = suite.endswith("tokens/s")
+            figure = f"{row.size / row.seconds:.1f}" if is_rate else duration(row.seconds)
+            figures = f"{figure:>10} {spread:<7}{ratio:>8}  {error}"
             lines.append(f"  {row.contender:<31} {figures} {row.note}".rstrip())
     return "\n".join(lines)
 
@@ -77,5 +79,31 @@ def plot(path: Path, title: str, results: Sequence[Result], suites: Sequence[str
         axes.grid(alpha=0.2)
         legend |= {line.get_label(): line for line in axes.lines}
     figure.legend(legend.values(), map(str, legend), loc="outside lower center", ncols=2 * columns)
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def plot_depths(path: Path, title: str, results: Sequence[Result], suites: Sequence[str]) -> None:
+    """One panel of tokens/s against the context's length for each of `suites`.
+
+    Contenders whose names differ only after a comma are one peer's settings, and its best is shown.
+    """
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(max(4 * len(suites), 6), 3.8), layout="constrained")
+    for axes, suite in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites, strict=True):
+        lines: dict[str, dict[int, float]] = {}
+        for r in results:
+            if r.suite == suite and r.seconds and r.case.startswith("decode at "):
+                name = r.contender if r.contender.startswith(OURS) else r.contender.split(",")[0]
+                line, depth = lines.setdefault(name, {}), int(r.case.split()[-1])
+                line[depth] = max(line.get(depth, 0), r.size / r.seconds)
+        for name, line in lines.items():
+            style, label = ("k--", "memory's limit") if name == LIMIT else ("o-", name)
+            axes.plot(*zip(*sorted(line.items()), strict=True), style, label=label)
+        axes.set(title=suite.removesuffix(", tokens/s"), ylim=(0, None), ylabel="tokens/s")
+        axes.set(xlabel="tokens already in the context")
+        axes.grid(alpha=0.2)
+        axes.legend(fontsize=8)
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=110)

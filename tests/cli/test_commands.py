@@ -6,7 +6,7 @@ import torch
 
 from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
-from numbakern.speedtest import layers, suites
+from numbakern.speedtest import layers, models, suites
 from tests.support import finish, start_python
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
@@ -96,3 +96,16 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
     assert main(["bench"]) == 0
     assert "too busy for these ratios" in capsys.readouterr().out
     assert main(["bench", "--plot", str(tmp_path / "a.doc")]) == 1
+
+
+@pytest.mark.parametrize("changes", [{}, {"odd": 1}], ids=["decoder", "modules"])
+def test_bench_measures_a_model(changes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(models, "SECONDS", 0.01)
+    tiny_model("qwen2_moe", max_position_embeddings=1024, **changes).save_pretrained(tmp_path)
+    files = ["--json", str(tmp_path / "a.json"), "--plot", str(tmp_path / "a.png")]
+    assert main(["bench", str(tmp_path), *files]) == 0
+    results = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert {row["case"] for row in results} == {"decode at 0", "decode at 512", "prompt of 512"}
+    assert all(row["seconds"] > 0 for row in results)
+    assert ("limit" in {row["contender"] for row in results}) == (not changes)
+    assert "tokens/s" in capsys.readouterr().out

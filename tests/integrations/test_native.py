@@ -295,3 +295,13 @@ def test_edits_that_replace_no_parameter():
     with torch.enable_grad():
         model.model.norm.weight = weight * torch.ones(64, requires_grad=True)
         assert model(TOKENS).logits.requires_grad
+
+
+def test_a_compiled_call_that_raised_does_not_spoil_the_next():
+    torch.compiler.reset()
+    compiled = torch.compile(model := quantised("llama"), backend="eager")
+    compiled(TOKENS)
+    with pytest.raises(ValueError, match="exactly one"):
+        compiled(TOKENS, inputs_embeds=torch.ones(2, 12, 64))
+    assert_close(compiled(TOKENS[:, :5]).logits, model(TOKENS[:, :5]).logits)
+    torch.compiler.reset()

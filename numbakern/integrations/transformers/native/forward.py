@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
-from ....decoder import Decoder, is_enabled
+from ....decoder import Decoder, Description, is_enabled
 from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
 from ....runtime.tensors import is_plain
@@ -116,6 +116,7 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
     return output if return_dict else output.to_tuple()
 
 
+@torch.compiler.disable  # where the compiler gives up on a frame, it still takes on its callees
 def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
     if len(args) > 2 or given.keys() & kwargs.keys():
@@ -128,6 +129,12 @@ def install(model: Any) -> None:
     is_causal = type(model).__name__.endswith("ForCausalLM")
     if is_causal and model.config.model_type in FAMILIES:
         replace_forward(model, _forward, _find_path)
+
+
+def description_of(model: Any) -> Description | None:
+    """What the decoder runs for this model, if it does."""
+    decoder = _find_path(model).decoder if is_enabled() and is_installed(model) else None
+    return decoder.description if decoder else None
 
 
 def which_path(model: Any) -> str:

@@ -15,6 +15,7 @@ from transformers.models.llama import modeling_llama
 from numbakern import decoder
 from numbakern.integrations.transformers import quantize_model
 from numbakern.integrations.transformers.native import which_path
+from numbakern.runtime import identities
 from tests.support import worst_error
 from tests.tiny_models import TOKENS, tiny_model
 
@@ -298,10 +299,12 @@ def test_edits_that_replace_no_parameter():
 
 
 def test_a_compiled_call_that_raised_does_not_spoil_the_next():
+    identities._function.cache_clear()  # so that the decoder has yet to set itself up
     torch.compiler.reset()
     compiled = torch.compile(model := quantised("llama"), backend="eager")
     compiled(TOKENS)
     with pytest.raises(ValueError, match="exactly one"):
-        compiled(TOKENS, inputs_embeds=torch.ones(2, 12, 64))
-    assert_close(compiled(TOKENS[:, :5]).logits, model(TOKENS[:, :5]).logits)
+        compiled(input_ids=TOKENS, inputs_embeds=torch.ones(2, 12, 64))
+    for ids in (TOKENS, TOKENS[:, :5]):
+        assert_close(compiled(ids).logits, model(ids).logits)
     torch.compiler.reset()

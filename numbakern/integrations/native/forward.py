@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import disable, is_compiling
 
 from ...decoder import is_enabled
 from ...runtime._compat import has_global_hooks, may_be_in_forward_mode, needs_dispatcher
@@ -52,11 +52,14 @@ class State(Generic[Path]):
 
 
 def _wrapped(own: Callable[..., Any]) -> Callable[..., Any]:
+    # Where the compiler has given up on a frame, it would still take on the functions that it calls.
+    run = disable(lambda state, /, *args, **kwargs: state.run(*args, **kwargs))
+
     @wraps(own)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and is_enabled() and (state := self.__dict__.get(STATE)):
             with suppress(Unsupported):
-                return state.run(self, state, *args, **kwargs)
+                return run(state, self, state, *args, **kwargs)
         return own(self, *args, **kwargs)
 
     # `generate` asks for the signature at every token.

@@ -116,7 +116,6 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
     return output if return_dict else output.to_tuple()
 
 
-@torch.compiler.disable  # where the compiler gives up on a frame, it still takes on its callees
 def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
     if len(args) > 2 or given.keys() & kwargs.keys():

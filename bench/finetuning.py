@@ -103,7 +103,7 @@ def quality():
         losses = [model.eval()(input_ids=ids, labels=ids).loss for ids in unseen]
         return float(torch.stack(losses).mean())
 
-    for name in (INT8, Q4_K_M, BF16):
+    for name in (INT8, BF16):
         found = {"before": held_out(model := adapted(MODELS[name]()))}
         step = _stepper(name, model)
         for ids in seen:

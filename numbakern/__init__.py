@@ -1,6 +1,6 @@
 """Fast CPU kernels for PyTorch, generated at run time by Numba."""
 
-from . import arrays, decoder, moe, optim
+from . import arrays, decoder, lang, moe, optim
 from ._version import __version__ as __version__
 from .integrations.loading import load
 from .quantized.linear import Int8Linear
@@ -13,6 +13,7 @@ __all__ = [
     "arrays",
     "decoder",
     "get_backend",
+    "lang",
     "load",
     "moe",
     "optim",

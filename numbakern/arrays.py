@@ -14,9 +14,7 @@ from numba import njit, prange
 from .codegen import cached
 from .moe import on_arrays as moe
 from .optim import on_arrays as optim
-from .optim.on_arrays import TASK, WIDTH, read, write
-from .optim.rule import Progress, decayed, flushed
-from .optim.rules.adam import adam, adam_constants, hyperparameters
+from .optim.on_arrays import TASK, WIDTH, adam_constants, adam_update, read, write
 from .quantized import weights
 
 __all__ = ["adam_step", "moe_feed_forward", "quantize"]
@@ -53,14 +51,12 @@ def adam_step(
         param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay, decoupled
     )
     for task in prange(-(-param.size // TASK)):
-        # Made here, since prange cannot carry a named tuple into its body.
-        h = hyperparameters(lr, beta1, beta2, eps, weight_decay, decoupled)
-        constants = adam_constants(h, Progress(step=float(step), is_new=False, moments=2))
+        constants = adam_constants(step, lr, beta1, beta2, eps, weight_decay, decoupled)
         for i in range(task * TASK, min((task + 1) * TASK, param.size), WIDTH):
             p, g, m, v = read(param, i), read(grad, i), read(exp_avg, i), read(exp_avg_sq, i)
-            p, m, v, _ = adam(p, decayed(g, p, h), m, v, v, h, constants)
-            write(exp_avg, i, flushed(m, h))
-            write(exp_avg_sq, i, flushed(v, h))
+            p, m, v = adam_update(p, g, m, v, constants)  # optim/rules/adam.py, as the torch API
+            write(exp_avg, i, m)
+            write(exp_avg_sq, i, v)
             write(param, i, p)
 
 

@@ -36,6 +36,7 @@ def test_every_public_name_is_in_the_reference():
     modules = (
         numbakern,
         numbakern.optim,
+        numbakern.lang,
         numbakern.moe,
         numbakern.arrays,
         numbakern.decoder,

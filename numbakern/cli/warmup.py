@@ -2,22 +2,31 @@
 
 import argparse
 from itertools import product
+from typing import Any
 
 import torch
 
-from ..codegen import TARGET, Native, cache
+from ..codegen import FLOAT32, TARGET, Native, cache
 from ..moe.activations import ACTIVATIONS
 from ..moe.kernels.activate import activate_back_kernel, activate_kernel, bias_back_kernel
 from ..moe.kernels.combine import combine_kernel
 from ..moe.kernels.router import choose_kernel, logits_kernel
 from ..moe.kernels.sorting import sort_kernel
-from ..optim.options import Precision
-from ..optim.rules.adagrad import ADAGRAD
-from ..optim.rules.adam import ADAM
-from ..optim.rules.sgd import SGD
-from ..optim.state.layout import KERNEL_DTYPES, storage
+from ..optim import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLion,
+    FusedRMSprop,
+    FusedRowwiseAdagrad,
+    FusedSGD,
+    FusedSparseAdam,
+)
+from ..optim.sparse.grouping import group, split
+from ..optim.sparse.kernels import row_squares_kernel, rows_kernel
+from ..optim.state.layout import KERNEL_DTYPES, MIN_CODED_ELEMENTS, storage_of
 from ..optim.step.kernels import count_step, squares_kernel, update_kernel
 from ..optim.step.members import variant
+from ..optim.step.runs import Variant
 from ..quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS
 from ..quantized.kernels.blocks import blocks_kernel, one_token_kernel
 from ..quantized.kernels.expand import expand_kernel
@@ -34,25 +43,48 @@ from ..runtime.threads import get_backend
 from ..runtime.worker import work
 from .progress import progress
 
-_PRECISIONS = [
-    *((dtype, Precision()) for dtype in KERNEL_DTYPES),
-    (torch.bfloat16, Precision(master_weights=True)),
-    (torch.float16, Precision(master_weights=True)),
-    (torch.bfloat16, Precision(stochastic_rounding=True)),
-    (torch.bfloat16, Precision(state_dtype=torch.float32)),
-    (torch.float32, Precision(state_dtype=torch.bfloat16)),
+_PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [
+    *((dtype, {}) for dtype in KERNEL_DTYPES),
+    (torch.bfloat16, {"master_weights": True}),
+    (torch.float16, {"master_weights": True}),
+    (torch.bfloat16, {"stochastic_rounding": True}),
+    (torch.bfloat16, {"state_dtype": torch.float32}),
+    (torch.float32, {"state_dtype": torch.bfloat16}),
 ]
 
 
+def _variant(
+    kind: Any, arguments: Any, dtype: torch.dtype, options: Any, is_sparse: bool = False
+) -> Variant:
+    param = torch.empty(MIN_CODED_ELEMENTS, dtype=dtype, device="meta")
+    optimizer = kind([param], **arguments, **options)
+    update = optimizer._rule.update(optimizer.param_groups[0], is_sparse)
+    kept = storage_of(param, optimizer.param_groups[0], update)
+    return variant(update, dtype, dtype, kept, "ema_decay" in options, is_sparse)
+
+
 def optimizer_kernels() -> list[Native]:
-    """Each rule with each precision option, and the rarer numbers of moments in float32."""
-    usual = product(((ADAM, 2), (SGD, 1), (ADAGRAD, 1)), _PRECISIONS)
-    rare = product(((ADAM, 3), (SGD, 0)), _PRECISIONS[:2])
-    updates = [
-        update_kernel(variant(rule, moments, dtype, dtype, storage(dtype, precision)))
-        for (rule, moments), (dtype, precision) in (*usual, *rare)
+    """The usual rules with each option of precision, and the rarer ones without."""
+    usual = product(
+        ((FusedAdam, {}), (FusedSGD, {"momentum": 0.9}), (FusedAdagrad, {})), _PRECISIONS
+    )
+    rare = product(
+        ((FusedAdam, {"amsgrad": True}), (FusedSGD, {}), (FusedLion, {}), (FusedRMSprop, {})),
+        _PRECISIONS[:2],
+    )
+    extras = [{"state_dtype": torch.int8}, {"ema_decay": 0.999}]
+    dense = [_variant(*rule, *precision) for rule, precision in (*usual, *rare)]
+    dense += [_variant(FusedAdam, {}, torch.float32, options) for options in extras]
+    sparse = [
+        _variant(kind, {}, torch.float32, {}, is_sparse=True)
+        for kind in (FusedSparseAdam, FusedAdagrad, FusedRowwiseAdagrad, FusedSGD)
     ]
-    return [count_step, *updates, *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES)]
+    return [
+        count_step,
+        *map(update_kernel, dense),
+        *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES),
+        *(split, group, row_squares_kernel(FLOAT32, FLOAT32), *map(rows_kernel, sparse)),
+    ]
 
 
 def layer_kernels() -> list[Native]:

@@ -20,10 +20,11 @@ from .formats import (
     INT64,
     Format,
 )
+from .formulas import Formula, Term, evaluator
 from .gathers import bit_fields, halves_at, look_up
 from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Vector
 from .kernel import Kernel, Task, kernel, specialised
-from .lanes import group_maxima, group_sums, rearranged, transposed
+from .lanes import group_maxima, group_sums, largest, rearranged, transposed
 from .linking import builtin, c_function
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
 from .memory import broadcast, copy, load, prefetch, store
@@ -34,6 +35,7 @@ from .records import Late, Typed, packer
 from .target import CACHE_LINE, LANES, TARGET
 from .vectors import (
     absolute,
+    column,
     convert,
     every,
     fill,
@@ -44,12 +46,12 @@ from .vectors import (
     reinterpret,
     repeat,
     round_to,
+    row_of,
     sqrt,
     swap,
     total,
     totals,
     where,
-    without_denormals,
 )
 
 __all__ = [
@@ -70,6 +72,7 @@ __all__ = [
     "Doubles",
     "Floats",
     "Format",
+    "Formula",
     "Integers",
     "Kernel",
     "Late",
@@ -77,6 +80,7 @@ __all__ = [
     "Pointer",
     "Singles",
     "Task",
+    "Term",
     "Typed",
     "Vector",
     "absolute",
@@ -88,11 +92,13 @@ __all__ = [
     "c_function",
     "cached",
     "call_at",
+    "column",
     "convert",
     "copy",
     "dot",
     "down",
     "elements",
+    "evaluator",
     "every",
     "exists",
     "exp",
@@ -105,6 +111,7 @@ __all__ = [
     "inline",
     "kernel",
     "lane_numbers",
+    "largest",
     "load",
     "look_up",
     "maximum",
@@ -122,6 +129,7 @@ __all__ = [
     "reinterpret",
     "repeat",
     "round_to",
+    "row_of",
     "sigmoid",
     "signed_dot",
     "specialised",
@@ -133,5 +141,4 @@ __all__ = [
     "totals",
     "transposed",
     "where",
-    "without_denormals",
 ]

@@ -63,11 +63,11 @@ def _toolchain() -> str:
 TOOLCHAIN = _toolchain()
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def global_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from global_names(constant)
 
 
 def _is_library(module: str | None) -> bool:
@@ -87,7 +87,7 @@ class _Walk:
     def _body(self, function: FunctionType) -> str:
         if _is_library(function.__globals__.get("__name__")):
             return f"{function.__module__}.{function.__qualname__}"
-        names = tuple(dict.fromkeys(_names(function.__code__)))
+        names = tuple(dict.fromkeys(global_names(function.__code__)))
         used = [cell.cell_contents for cell in function.__closure__ or ()], function.__defaults__
         if function.__globals__.get("__package__") == __package__:  # TOOLCHAIN covers its globals
             return _hash(function.__qualname__, self.value(used, ()))

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from ._compat import cgutils
-from .datatypes import Definition, VectorOf, each, shuffle
+from .datatypes import Definition, VectorOf, call, each, shuffle, spread, suffix
 from .vectors import literal, operation
 
 
@@ -47,6 +47,18 @@ def group_sums(_: Any, values: VectorOf, size: Any) -> Definition:
 def group_maxima(_: Any, values: VectorOf, size: Any) -> Definition:
     """The largest of each `size` neighbouring integers."""
     return _per_group(values, size, lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y))
+
+
+@operation
+def largest(_: Any, values: VectorOf) -> Definition:
+    """The largest of each vector's integers, as a vector of one lane."""
+    result = VectorOf(values.element, 1, values.shape)
+
+    def emit(builder: ir.IRBuilder, x: Any) -> Any:
+        top = call(builder, f"llvm.vector.reduce.smax.{suffix(x.type)}", x.type.element, x)
+        return spread(builder, top, result.cell)
+
+    return each(result, (values,), emit)
 
 
 @operation

@@ -24,7 +24,7 @@ _ARITHMETIC = {  # operator: the instruction for floats, and for integers
     "lshift": ("shl", "shl"),
     "rshift": ("lshr", "lshr"),
 }
-_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 def _define(name: str, emit: Callable[..., Any], element: types.Type | None = None) -> None:
@@ -70,5 +70,5 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 for _name, _instructions in _ARITHMETIC.items():
     _define(_name, _arithmetic(*_instructions))
     _define(f"i{_name}", _arithmetic(*_instructions))
-for _name, _symbol in _COMPARISONS.items():
+for _name, _symbol in COMPARISONS.items():
     _define(_name, _comparison(_symbol), types.boolean)

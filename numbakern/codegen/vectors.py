@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from . import formats
 from ._compat import cgutils
 from .datatypes import (
+    F32,
     I32,
     Definition,
     VectorOf,
@@ -20,6 +21,7 @@ from .datatypes import (
     joined,
     like,
     resize,
+    retyped,
     shuffle,
     spread,
     suffix,
@@ -59,6 +61,28 @@ def repeat(_: Any, values: Any, rows: Any, columns: Any) -> Definition:
     """Broadcast a vector, a row or a column to a whole tile."""
     result = VectorOf(values.element, values.lanes, (literal(rows), literal(columns)))
     return each(result, (values, rows, columns), lambda _, x, *__: x)
+
+
+@operation
+def column(_: Any, vectors: types.UniTuple, rows: Any) -> Definition:
+    """A tuple of vectors as a column of `rows`. The last repeats as often as it must."""
+    result = VectorOf(vectors.dtype.element, vectors.dtype.lanes, (literal(rows), 1))
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        places = [min(row, len(vectors) - 1) for row in range(literal(rows))]
+        return cgutils.pack_array(builder, [builder.extract_value(args[0], [i, 0]) for i in places])
+
+    return result(vectors, rows), codegen
+
+
+@operation
+def row_of(_: Any, vectors: Any, row: Any) -> Definition:
+    """One vector of a column."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, [builder.extract_value(args[0], literal(row))])
+
+    return VectorOf(vectors.element, vectors.lanes)(vectors, row), codegen
 
 
 @operation
@@ -121,27 +145,28 @@ def absolute(_: Any, values: Any) -> Definition:
     return _unary("fabs", values)
 
 
-@operation
-def without_denormals(_: Any, values: Any, wanted: Any) -> Definition:
+def emit_without_denormals(builder: ir.IRBuilder, x: Any, wanted: Any) -> Any:
     """Floats with every denormal as zero, if `wanted`. Testing bits is one instruction."""
-    bits = ir.VectorType(ir.IntType(values.element.bitwidth), values.lanes)
-    exponent = 0xFF << 23 if values.element == types.float32 else 0x7FF << 52
+    width, exponent = (32, 0xFF << 23) if x.type.element == F32 else (64, 0x7FF << 52)
+    bits = retyped(x, ir.IntType(width))
+    choices = bits.element(exponent), bits.element(-1)
+    if isinstance(wanted.type, ir.VectorType):
+        choices = tuple(spread(builder, choice, bits) for choice in choices)
+    mask = spread(builder, builder.select(wanted, *choices), bits)
+    kept = builder.and_(builder.bitcast(x, bits), mask)
+    return builder.select(builder.icmp_signed("!=", kept, bits(None)), x, x.type(None))
 
-    def emit(builder: ir.IRBuilder, x: Any, wanted: Any) -> Any:
-        mask = builder.select(wanted, bits.element(exponent), bits.element(-1))
-        kept = builder.and_(builder.bitcast(x, bits), spread(builder, mask, bits))
-        return builder.select(builder.icmp_signed("!=", kept, bits(None)), x, x.type(None))
 
-    return each(values, (values, wanted), emit)
+def emit_extreme(builder: ir.IRBuilder, symbol: str, x: Any, y: Any) -> Any:
+    keep = builder.or_(builder.fcmp_ordered(symbol, x, y), builder.fcmp_unordered("uno", x, x))
+    return builder.select(keep, x, y)
 
 
 def _extreme(symbol: str, a: Any, b: Any) -> Definition:
     result = _first_vector(a, b)
 
     def emit(builder: ir.IRBuilder, *pair: Any) -> Any:
-        x, y = (spread(builder, value, result.cell) for value in pair)
-        keep = builder.or_(builder.fcmp_ordered(symbol, x, y), builder.fcmp_unordered("uno", x, x))
-        return builder.select(keep, x, y)
+        return emit_extreme(builder, symbol, *(spread(builder, x, result.cell) for x in pair))
 
     return each(result, (a, b), emit)
 

@@ -4,15 +4,19 @@ Without one, the feature that needs it raises AttributeError or ImportError befo
 anything, unless a note here says otherwise.
 """
 
+import gc
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
+from operator import getitem
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 try:  # unlike the public one, it imports the compiler only when called
     from torch._compile import _disable_dynamo as outside_the_compiler
@@ -21,6 +25,7 @@ except ImportError:
 
 __all__ = ["outside_the_compiler"]
 
+_OPTIMIZER = torch.optim.Optimizer.__module__
 HANDLES_SCALER = "_step_supports_amp_scaling"  # GradScaler then leaves unscaling to `step`
 
 
@@ -35,6 +40,84 @@ class MeetsScaler:
     """Answers GradScaler with the subclass's `_unscales_in_step()`."""
 
     _step_supports_amp_scaling: Any = _AskedEachTime()
+
+
+class QuickToStep:
+    """torch wraps `step` in its hooks and a profiler's range, which take longer than a small
+    tensor's update. This goes round that wrapper when it has nothing to do, or else through it.
+    """
+
+    @staticmethod
+    def profile_hook_step(step: Any) -> Any:
+        hooked, module = torch.optim.Optimizer.profile_hook_step(step), sys.modules[_OPTIMIZER]
+
+        @wraps(step)
+        def quick(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            try:
+                is_watched = (
+                    self._optimizer_step_pre_hooks
+                    or self._optimizer_step_post_hooks
+                    or module._global_optimizer_pre_hooks
+                    or module._global_optimizer_post_hooks
+                    or profiler._is_profiler_enabled
+                )
+            except AttributeError:
+                is_watched = True
+            return (hooked if is_watched else step)(self, *arguments, **keywords)
+
+        return quick
+
+
+def alive(kind: type) -> list[Any]:
+    """Every object of a class that keeps no list of its own."""
+    gc.collect()
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
+def sparse_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values. The public methods refuse a tensor with repeated indices."""
+    return grad._indices(), grad._values()
+
+
+def is_fsdp1_parameter(param: Tensor) -> bool:
+    """A flat one, or a view of one. If it goes unnoticed, FSDP1 refuses state of mixed dtypes."""
+    return any(getattr(param, name, False) for name in ("_is_flat_param", "_fsdp_flattened"))
+
+
+def default_load_planner() -> Any:
+    return getattr(sys.modules.get("torch.distributed.checkpoint"), "DefaultLoadPlanner", None)
+
+
+class Request:
+    """What a distributed checkpoint's planner is about to ask for, by flattened name."""
+
+    def __init__(self, planner: Any) -> None:
+        self._wanted, self._paths = planner.state_dict, planner.mappings
+        self._nested = planner.original_state_dict
+
+    @classmethod
+    def of(cls, planner: Any) -> "Request | None":
+        """Without one, a checkpoint that lacks our keys is refused with "Missing key"."""
+        names = ("state_dict", "mappings", "original_state_dict", "metadata")
+        return cls(planner) if all(getattr(planner, name, None) for name in names) else None
+
+    def names(self) -> list[str]:
+        return list(self._wanted)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._wanted[name]
+
+    def leave(self, name: str) -> None:
+        """The state dict keeps the value that it has."""
+        del self._wanted[name]
+
+    def replace(self, name: str, value: Any, source: str | None = None) -> None:
+        """Put `value` in the state dict, to be filled from `source` if there is one."""
+        *parents, key = self._paths[name]
+        reduce(getitem, parents, self._nested)[key] = value
+        self.leave(name)
+        if source:
+            self._wanted[source], self._paths[source] = value, self._paths[name]
 
 
 def is_wrapper(optimizer: Any) -> bool:

@@ -1,6 +1,5 @@
 """`step_in_backward`: update each parameter as its gradient arrives, and free the gradient."""
 
-import gc
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,6 @@ _NO_SCALER = (
 )
 
 
-def _alive(kind: type) -> list[Any]:
-    gc.collect()
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
-
-
 def _refuse_what_acts_too_late(param: Tensor) -> None:
     """A scaler and DDP finish a gradient after we have used it, and neither tells the optimizer in
     time. So the first backward pass looks for them.
@@ -32,10 +26,10 @@ def _refuse_what_acts_too_late(param: Tensor) -> None:
         type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0"
         for root in _compat.backward_roots()
     )
-    if is_product and any(map(_compat.has_scaled, _alive(torch.amp.GradScaler))):
+    if is_product and any(map(_compat.has_scaled, _compat.alive(torch.amp.GradScaler))):
         raise RuntimeError(_NO_SCALER)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for wrapper in _alive(torch.nn.parallel.DistributedDataParallel):
+        for wrapper in _compat.alive(torch.nn.parallel.DistributedDataParallel):
             if any(param is other for other in wrapper.parameters()):
                 raise RuntimeError(
                     "step_in_backward would step before DistributedDataParallel averages the "
@@ -132,13 +126,15 @@ class InBackward:
             self._update(self._held.pop(next(iter(self._held))))
         self._backward_is_over = bool(self._updated)
 
-    def finish_step(self) -> None:
-        self._updated.clear()
+    def finish_step(self) -> set[int]:
+        """Returns the ids of the parameters that have been updated."""
+        updated, self._updated = self._updated, set()
         self._held.clear()
         self._backward_is_over = False
         if hasattr(self._optimizer, "found_inf"):
             raise RuntimeError(_NO_SCALER)
         self._hook_parameters()  # those that were added or unfrozen since
+        return updated
 
     def remove(self) -> None:
         """Go back to updating in `optimizer.step()`."""

@@ -6,15 +6,48 @@ import numpy as np
 from numba import types
 from numba.extending import overload, register_jitable
 
-from ..codegen import Vector, address_of, elements, inline, load, prefetch, store
+from ..codegen import (
+    Vector,
+    address_of,
+    column,
+    elements,
+    evaluator,
+    inline,
+    load,
+    prefetch,
+    row_of,
+    store,
+)
 from ..runtime.array_types import FLOATS, check_array, check_number
+from .rules.adam import adam
 from .state.keepers import WIDTH
-from .step.kernels import AHEAD
+from .state.keys import is_reserved
+from .step.runs import AHEAD
+from .tracing.trace import trace
 
-__all__ = ["TASK", "WIDTH", "check", "read", "write"]
+__all__ = ["TASK", "WIDTH", "adam_constants", "adam_update", "check", "read", "write"]
 
 TASK = 1 << 14  # elements
 _ARRAYS = ("param", "grad", "exp_avg", "exp_avg_sq")
+
+_ADAM = trace(adam, {"lr": 0, "betas": (0, 0), "eps": 0}, is_reserved)
+_constants, _elements = evaluator(_ADAM.update.constants), evaluator(_ADAM.update.elements)
+
+
+@inline
+def adam_constants(
+    step: int, lr: float, beta1: float, beta2: float, eps: float, decay: float, decoupled: bool
+) -> Any:
+    """The hyperparameters go in the order in which the rule first reads them."""
+    return _constants(((beta1, beta2, decay, decoupled, lr, eps), (step, False)))[0]
+
+
+@inline
+def adam_update(
+    p: Vector, g: Vector, m: Vector, v: Vector, constants: Any
+) -> tuple[Vector, Vector, Vector]:
+    p, moments = _elements((constants, p, g, column((m, v), 2)))
+    return p, row_of(moments, 0), row_of(moments, 1)
 
 
 @inline

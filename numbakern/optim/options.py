@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from .rule import Group
-
-FORMAT_KEY, FORMAT_VERSION = "numbakern_format", 1
-STATE_DTYPES = (None, torch.bfloat16, torch.float32, torch.float64)
+Group = dict[str, Any]
+FORMAT_KEY, NEWEST_FORMAT = "numbakern_format", 2
+OTHER_KEYS = (FORMAT_KEY, "shard_group")  # of ours that a saved group may have
+STATE_DTYPES = (None, torch.int8, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Options(TypedDict, total=False):
@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     master_weights: bool
     stochastic_rounding: bool
     state_dtype: torch.dtype | None
+    ema_decay: float | None
     seed: int
     shard_group: Any
 
@@ -42,7 +43,8 @@ class Guard(NamedTuple):
     skip_nonfinite: bool = False
 
 
-DEFAULTS = {**Precision._field_defaults, **Guard._field_defaults}
+DEFAULTS = {**Precision._field_defaults, **Guard._field_defaults, "ema_decay": None}
+UNGUARDED = Guard()
 
 
 def precision(group: Group) -> Precision:
@@ -50,13 +52,30 @@ def precision(group: Group) -> Precision:
 
 
 def guard(groups: list[Group]) -> Guard:
-    found = {Guard(g.get("max_grad_norm"), g.get("skip_nonfinite", False)) for g in groups}
+    """It is `UNGUARDED` itself if neither option is set."""
+    found = {(g.get("max_grad_norm"), g.get("skip_nonfinite", False)) for g in groups}
     if len(found) > 1:
         raise ValueError(
             "max_grad_norm and skip_nonfinite cover all groups at once, but the groups differ; "
             "pass them to the optimizer, not to one group"
         )
-    return found.pop() if found else Guard()
+    return UNGUARDED if not found or UNGUARDED in found else Guard(*found.pop())
+
+
+def average_weight(group: Mapping[str, Any]) -> float:
+    """The new weights' share of the average. The decay may change at every step."""
+    if (decay := group.get("ema_decay")) is None:
+        return 0.0
+    if isinstance(decay, bool) or not (isinstance(decay, Real) and 0 <= float(decay) <= 1):
+        raise ValueError(
+            f"ema_decay is {decay!r}; use a number from 0 to 1, or None for no average"
+        )
+    return 1 - float(decay)
+
+
+def format_version(group: Group) -> int:
+    """The oldest that has all the group's options."""
+    return 2 if group.get("ema_decay") is not None or group.get("state_dtype") is torch.int8 else 1
 
 
 def check(values: Mapping[str, Any]) -> None:
@@ -74,6 +93,7 @@ def check(values: Mapping[str, Any]) -> None:
         )
     if not isinstance(values.get("seed", 0), int):
         raise TypeError(f"seed is {values['seed']!r}; use an integer")
+    average_weight(values)
 
 
 def chosen(options: Options) -> dict[str, Any]:
@@ -82,6 +102,6 @@ def chosen(options: Options) -> dict[str, Any]:
         raise TypeError(f"unexpected argument {name!r}; we add {list(Options.__annotations__)}")
     check(options)
     found = {k: v for k, v in options.items() if k in DEFAULTS and v != DEFAULTS[k]}
-    if found.get("stochastic_rounding") or found.get("state_dtype") is torch.bfloat16:
+    if found.get("stochastic_rounding") or found.get("state_dtype") in (torch.bfloat16, torch.int8):
         found.setdefault("seed", 0)  # so that a resumed run draws the same noise
     return found

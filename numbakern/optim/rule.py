@@ -1,50 +1,80 @@
-"""What an optimizer must say for itself. Everything else is shared."""
+"""An optimizer's update rule, and which trace of it holds for a parameter group."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..codegen import Vector, inline, multiply_add, without_denormals
+from . import options
+from .options import Group
+from .state.keys import is_reserved
+from .tracing.on_tensors import evaluate
+from .tracing.trace import Function, Trace, Update, given, outline, trace
 
-Updated = tuple[Vector, Vector, Vector, Vector]  # the parameter, and MAX_MOMENTS moments
-Group = dict[str, Any]
-MAX_MOMENTS = 3
-
-
-class Progress(NamedTuple):
-    """Where one tensor stands."""
-
-    step: float  # this one's number, from 1
-    is_new: bool  # whether its moments have yet to see a gradient
-    moments: int  # how many it has. This is known when compiling, so a test of it is free.
+_ABSENT = object()
 
 
-@dataclass(frozen=True, eq=False)
+class _Choice:
+    """A trace, which is quick to check against a group whose values have hardly changed."""
+
+    def __init__(self, traced: Trace) -> None:
+        self.trace, self.update = traced, traced.update
+        inputs = [term for term in traced.branches.terms if term.operation == "input"]
+        self._deciding = [term.operands[1] for term in inputs]
+        self._last_decided: list[float] | None = None
+        self._last_seen = dict.fromkeys(traced.fixed, _ABSENT)
+
+    def numbers(self, group: Group) -> list[float] | None:
+        """The hyperparameters, or None if the rule would go another way with them."""
+        for key, last in self._last_seen.items():
+            if (value := group.get(key, options.DEFAULTS.get(key, ...))) is not last:
+                if outline(value) != self.trace.fixed[key]:
+                    return None
+                self._last_seen[key] = _ABSENT if isinstance(value, list) else value
+        try:
+            numbers = list(map(float, given(group, self.trace.sources)))
+        except (KeyError, TypeError, ValueError):
+            return None
+        if self._deciding and (now := [numbers[i] for i in self._deciding]) != self._last_decided:
+            (outcomes,) = evaluate(self.trace.branches, [numbers])
+            if list(map(float, outcomes)) != self.trace.outcomes:
+                return None
+            self._last_decided = now
+        return numbers
+
+
+@dataclass(eq=False)
 class Rule:
-    """An update rule. `prepare` and `update` are `inline` functions, and run in the kernel."""
+    """Each optimizer has its own, and so sees the functions' globals as they were in its time."""
 
     name: str
-    # A named tuple of floats, ints and bools. Its `weight_decay` is added to the gradient before
-    # `update`, and if its `flush` is set, denormal moments, which are slow, are stored as zero.
-    hyperparameters: type = field(repr=False)
-    read: Callable[[Group], tuple[Any, ...]] = field(repr=False)  # those of a parameter group
-    moments: Callable[[Group], tuple[str, ...]] = field(repr=False)  # their keys in the state
-    # (hyperparameters, Progress) -> what is constant over one tensor
-    prepare: Callable[..., Any] = field(repr=False)
-    # (parameter, gradient, MAX_MOMENTS moments, hyperparameters, constants) -> parameter, moments
-    update: Callable[..., Any] = field(repr=False)
-    start_key: str = ""  # the argument that moments start at, if not at zero
+    dense: Function
+    sparse: Function | None = None  # for the rows that a sparse gradient names
     counts_steps: bool = True
-    takes_sparse: bool = True
+    start_key: str = ""  # the argument that slots start at, if not at zero
+    moves_idle_rows: bool = False  # whether slots, if it has any, make a sparse step a dense one
+    _choices: tuple[list[_Choice], ...] = field(default_factory=lambda: ([], []), repr=False)
 
+    def _choose(self, group: Group, is_sparse: bool) -> tuple[_Choice, list[float]]:
+        for choice in self._choices[is_sparse]:
+            if (numbers := choice.numbers(group)) is not None:
+                return choice, numbers
+        function = self.sparse if is_sparse and self.sparse else self.dense
+        choice = _Choice(trace(function, options.DEFAULTS | group, is_reserved))
+        numbers = list(map(float, given(group, choice.trace.sources)))
+        self._choices[is_sparse].append(choice)
+        return choice, numbers
 
-@inline
-def decayed(g: Vector, p: Vector, h: Any) -> Vector:
-    """The gradient that a rule sees. With no decay, an infinite parameter must not make it NaN."""
-    return multiply_add(p, h.weight_decay, g) if h.weight_decay != 0 else g
+    def read(self, group: Group, is_sparse: bool = False) -> tuple[Update, list[float]]:
+        """What the rule does for this group, and the hyperparameters that it takes."""
+        choice, numbers = self._choose(group, is_sparse)
+        return choice.update, numbers
 
+    def update(self, group: Group, is_sparse: bool = False) -> Update:
+        return self._choose(group, is_sparse)[0].update
 
-@inline
-def flushed(moment: Vector, h: Any) -> Vector:
-    """The moment that is stored."""
-    return without_denormals(moment, bool(h.flush))
+    def as_given(self, group: Group, is_sparse: bool) -> list[Any]:
+        """The hyperparameters as the group holds them, since autograd may follow a tensor."""
+        return given(group, self._choose(group, is_sparse)[0].trace.sources)
+
+    def start(self, defaults: Mapping[str, Any]) -> float:
+        return defaults.get(self.start_key, 0)

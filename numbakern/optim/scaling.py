@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .rule import Group
+from .options import Group
 
 
 def has_float16_gradient(groups: list[Group]) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._compat import local_shard, shard_offsets
+from ._compat import alive, local_shard, shard_offsets
 
 # The mesh and those of its dimensions over which a tensor is split; None for an ordinary tensor.
 Spread = tuple[Any, tuple[int, ...]] | None
@@ -36,6 +36,29 @@ def spread(tensor: Tensor) -> Spread:
     if (place := placement(tensor)) is None:
         return None
     return place[0], tuple(dim for dim, how in enumerate(place[1]) if not how.is_replicate())
+
+
+def has_whole_rows(tensor: Tensor) -> bool:
+    """Whether it is split, if at all, along its first dimension only."""
+    place = placement(tensor)
+    return place is None or all(
+        how.is_replicate() or getattr(how, "dim", 1) == 0 for how in place[1]
+    )
+
+
+def like(tensor: Tensor, shard: Tensor, shape: torch.Size) -> Tensor:
+    """A tensor of `shape` that is split as `tensor` is, from this rank's part of it."""
+    if (place := placement(tensor)) is None:
+        return shard
+    stride = torch.empty(shape, device="meta").stride()
+    return dtensor_class().from_local(shard, *place, run_check=False, shape=shape, stride=stride)
+
+
+def drop_gathered_copies() -> None:
+    """FSDP2's root keeps its whole weights after a forward pass, and would not see new shards."""
+    if kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
+        for module in alive(kind):
+            module.reshard()
 
 
 def first_element(tensor: Tensor) -> int:

@@ -52,7 +52,7 @@ def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
 def test_each_zipped_version_runs_its_own_code(tmp_path):
     edits = {
         "optim/rules/sgd.py": ("multiply_add(-h.lr,", "multiply_add(+h.lr,", "1.5"),
-        "codegen/vectors.py": ("in values))", "in values[:1] * 3))", "-0.25"),
+        "codegen/formulas.py": ("add(builder, *values)", "add(builder, *values[:1] * 3)", "-0.25"),
         "_version.py": ('= "', '= "1', "0.5"),
     }
     finish(start(tmp_path / "cache"))

@@ -43,7 +43,7 @@ def test_through_accelerates_wrapper_and_with_options():
     assert wrapped.optimizer.grad_norm == 2
 
 
-@pytest.mark.parametrize("kind", [torch.optim.RMSprop, type("Mine", (torch.optim.Adam,), {})])
+@pytest.mark.parametrize("kind", [torch.optim.Adadelta, type("Mine", (torch.optim.Adam,), {})])
 def test_other_optimizers_are_refused(kind):
     with pytest.raises(TypeError, match=f"cannot fuse {kind.__name__}"):
         fuse(kind([parameter(1)]))

@@ -121,10 +121,10 @@ def test_float32_gradients_on_bfloat16_parameters():
     [{"master_weights": True}, {"stochastic_rounding": True}, {"state_dtype": torch.float32}],
 )
 def test_options_that_torchs_update_cannot_honour_raise(option):
-    dense, sparse = parameter(4, dtype=BF16), parameter(4, dtype=BF16)
-    sparse.grad, before = sparse.grad.to_sparse(), dense.detach().clone()
+    dense, elsewhere = parameter(4, dtype=BF16), torch.empty(4, dtype=BF16, device="meta")
+    elsewhere.grad, before = torch.empty_like(elsewhere), dense.detach().clone()
     with pytest.raises(ValueError, match=f"{next(iter(option))} needs the CPU kernel"):
-        FusedSGD([dense, sparse], lr=1, momentum=0.9, **option).step()
+        FusedSGD([dense, elsewhere], lr=1, momentum=0.9, **option).step()
     assert torch.equal(dense, before)
 
 

@@ -102,7 +102,7 @@ def test_step_in_any_form(step):
     [
         (lambda s: s["state"][1].update(exp_avg=torch.ones(2, 2)), "exp_avg of parameter 1"),
         (lambda s: s["state"][1].pop("step"), "lacks"),
-        (lambda s: s["param_groups"][0].update(numbakern_format=2), "upgrade numbakern"),
+        (lambda s: s["param_groups"][0].update(numbakern_format=3), "upgrade numbakern"),
         (lambda s: s["param_groups"][0]["params"].pop(), "groups of sizes"),
         (lambda s: s["param_groups"][0].pop("betas"), "not one of Adam"),
     ],

@@ -1,65 +1,37 @@
 """Adagrad."""
 
-from typing import NamedTuple, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ...codegen import Vector, inline, multiply_add, sqrt
-from ..base import FusedOptimizer
-from ..options import Options
-from ..rule import Group, Progress, Rule, Updated
+from ...lang import Hyperparameters, Number, Optimizer, Options, State, multiply_add, sqrt
 from ..state.layout import replacements, suits_kernel
+from .decay import decayed, refuse_sparse_decay
 
 
-class Hyperparameters(NamedTuple):
-    lr: float
-    lr_decay: float
-    eps: float
-    weight_decay: float
-    flush: bool  # the sum never decays
+def _step(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    state.sum = multiply_add(g, g, state.sum)
+    step_size = h.lr / (1 + (state.step - 1) * h.lr_decay)
+    return multiply_add(-step_size, g / (sqrt(state.sum) + h.eps), p)
 
 
-def _read(group: Group) -> Hyperparameters:
-    names = ("lr", "lr_decay", "eps", "weight_decay")
-    return Hyperparameters(flush=False, **{name: float(group[name]) for name in names})
+def adagrad(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    return _step(p, decayed(g, p, h.weight_decay), state, h)
 
 
-@inline
-def _step_size(h: Hyperparameters, at: Progress) -> float:
-    return h.lr / (1 + (at.step - 1) * h.lr_decay)
+def sparse_adagrad(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    refuse_sparse_decay(h)
+    return _step(p, g, state, h)
 
 
-@inline
-def _adagrad(
-    p: Vector,
-    g: Vector,
-    squares: Vector,
-    _: Vector,
-    __: Vector,
-    h: Hyperparameters,
-    step_size: float,
-) -> Updated:
-    squares = multiply_add(g, g, squares)
-    return multiply_add(-step_size, g / (sqrt(squares) + h.eps), p), squares, _, __
-
-
-ADAGRAD = Rule(
-    "Adagrad",
-    Hyperparameters,
-    _read,
-    lambda _: ("sum",),
-    _step_size,
-    _adagrad,
-    "initial_accumulator_value",
-)
-
-
-class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
+class FusedAdagrad(Optimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad`, in one pass over memory, with the options of `FusedAdam`."""
 
-    _rule, _torch_class = ADAGRAD, torch.optim.Adagrad
+    rule, sparse_rule = staticmethod(adagrad), staticmethod(sparse_adagrad)
+    fallback = torch.optim.Adagrad
+    _traits: ClassVar[dict[str, Any]] = {"start_key": "initial_accumulator_value"}
 
     def __init__(
         self,
@@ -82,7 +54,8 @@ class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
         )
         # torch makes Adagrad's state at once, in the parameter's dtype. Make it again in ours.
         for group in self.param_groups:
+            update, unaveraged = self._rule.update(group), group | {"ema_decay": None}
             for param in filter(suits_kernel, group["params"]):
                 self.state[param] = replacements(
-                    ADAGRAD, group, param, {}, initial_accumulator_value
+                    update, True, unaveraged, param, {}, initial_accumulator_value
                 )

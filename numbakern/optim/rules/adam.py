@@ -1,86 +1,51 @@
 """Adam and AdamW."""
 
-from math import sqrt as scalar_sqrt
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import torch
-from numba.extending import register_jitable
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ...codegen import Vector, inline, maximum, multiply_add, sqrt
-from ..base import FusedOptimizer
+from ...lang import (
+    Hyperparameters,
+    Number,
+    Optimizer,
+    Options,
+    State,
+    maximum,
+    multiply_add,
+    sqrt,
+    where,
+    without_denormals,
+)
 from ..foreign import refuse_foreign_arguments
-from ..options import Options
-from ..rule import Group, Progress, Rule, Updated
+from ..tracing.trace import optional
+from .decay import decayed
 
 
-class Hyperparameters(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    shrink: float  # decoupled decay
-    flush: bool
+def flushed(moment: Number, h: Hyperparameters) -> Number:
+    """A denormal moment changes nothing, if eps is far above its root of 1e-19."""
+    return without_denormals(moment, h.eps >= 1e-12)
 
 
-Constants = tuple[float, float, bool]
+def adam(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    beta1, beta2 = h.betas
+    decay, is_decoupled = optional(h, "weight_decay"), optional(h, "decoupled_weight_decay")
+    g = decayed(g, p, where(is_decoupled, 0.0, decay))
+    p = p * where(is_decoupled, 1 - h.lr * decay, 1.0)
+
+    m = multiply_add(beta1, state.exp_avg, (1 - beta1) * g)
+    v = multiply_add(beta2, state.exp_avg_sq, (1 - beta2) * g * g)
+    state.exp_avg, state.exp_avg_sq = flushed(m, h), flushed(v, h)
+    if optional(h, "amsgrad"):
+        v = maximum(state.max_exp_avg_sq, v)
+        state.max_exp_avg_sq = flushed(v, h)
+
+    step_size, v_correction = h.lr / (1 - beta1**state.step), 1 / sqrt(1 - beta2**state.step)
+    return multiply_add(-step_size, m / multiply_add(sqrt(v), v_correction, h.eps), p)
 
 
-@register_jitable(fastmath=False)
-def hyperparameters(
-    lr: float, beta1: float, beta2: float, eps: float, decay: float, decoupled: bool
-) -> Hyperparameters:
-    return Hyperparameters(
-        lr=float(lr),
-        beta1=float(beta1),
-        beta2=float(beta2),
-        eps=float(eps),
-        weight_decay=0.0 if decoupled else float(decay),
-        shrink=1 - lr * decay if decoupled else 1.0,
-        flush=eps >= 1e-12,  # a denormal moment changes nothing, far below eps with its root 1e-19
-    )
-
-
-def _read(group: Group) -> Hyperparameters:
-    beta1, beta2 = map(float, group["betas"])
-    lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
-    return hyperparameters(lr, beta1, beta2, eps, decay, bool(group.get("decoupled_weight_decay")))
-
-
-def _moments(group: Group) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group.get("amsgrad") else 2]
-
-
-@inline
-def adam_constants(h: Hyperparameters, at: Progress) -> Constants:
-    step_size, v_correction = h.lr / (1 - h.beta1**at.step), 1 / scalar_sqrt(1 - h.beta2**at.step)
-    return step_size, v_correction, at.moments == 3
-
-
-@inline
-def adam(
-    p: Vector,
-    g: Vector,
-    m: Vector,
-    v: Vector,
-    v_max: Vector,
-    h: Hyperparameters,
-    constants: Constants,
-) -> Updated:
-    step_size, v_correction, amsgrad = constants
-    m = multiply_add(h.beta1, m, (1 - h.beta1) * g)
-    v = multiply_add(h.beta2, v, (1 - h.beta2) * g * g)
-    v_max = maximum(v_max, v) if amsgrad else v
-    direction = m / multiply_add(sqrt(v_max), v_correction, h.eps)
-    return multiply_add(-step_size, direction, p * h.shrink), m, v, v_max
-
-
-ADAM = Rule("Adam", Hyperparameters, _read, _moments, adam_constants, adam, takes_sparse=False)
-
-
-class FusedAdam(FusedOptimizer, torch.optim.Adam):
+class FusedAdam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, in one pass over memory. Weight decay is torch's: added to the gradient.
 
     `fused` and `foreach` are accepted and change nothing. Every fused optimizer also takes:
@@ -90,7 +55,8 @@ class FusedAdam(FusedOptimizer, torch.optim.Adam):
         skip_nonfinite: skip a step whose gradients hold inf or NaN.
         master_weights: train 16-bit parameters in float32, with float32 moments.
         stochastic_rounding: round bfloat16 parameters and moments without bias.
-        state_dtype: the moments' dtype: bfloat16, float32 or float64.
+        state_dtype: the moments' dtype: int8 (in blocks), bfloat16, float32 or float64.
+        ema_decay: keep a moving average of the weights, for `averaged()`.
         seed: of the rounding noise.
         shard_group: the process group whose ranks each hold some of the parameters, as in ZeRO.
 
@@ -102,7 +68,7 @@ class FusedAdam(FusedOptimizer, torch.optim.Adam):
     tensor([0.9000, 0.9000, 0.9000])
     """
 
-    _rule, _torch_class = ADAM, torch.optim.Adam
+    rule, fallback = staticmethod(adam), torch.optim.Adam
 
     @refuse_foreign_arguments
     def __init__(
@@ -137,10 +103,10 @@ class FusedAdam(FusedOptimizer, torch.optim.Adam):
         )
 
 
-class FusedAdamW(FusedOptimizer, torch.optim.AdamW):
+class FusedAdamW(Optimizer, torch.optim.AdamW):
     """`torch.optim.AdamW`, in one pass over memory, with the options of `FusedAdam`."""
 
-    _rule, _torch_class = ADAM, torch.optim.AdamW
+    rule, fallback = staticmethod(adam), torch.optim.AdamW
 
     @refuse_foreign_arguments
     def __init__(

@@ -1,58 +1,46 @@
 """Stochastic gradient descent, with momentum."""
 
-from typing import NamedTuple, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ...codegen import Vector, inline, multiply_add
-from ..base import FusedOptimizer
-from ..options import Options
-from ..rule import Group, Progress, Rule, Updated
+from ...lang import (
+    Hyperparameters,
+    Number,
+    Optimizer,
+    Options,
+    State,
+    multiply_add,
+    where,
+    without_denormals,
+)
+from ..tracing.trace import is_new, optional
+from .decay import decayed, refuse_sparse_decay
 
 
-class Hyperparameters(NamedTuple):
-    lr: float
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-    flush: bool = True
+def sgd(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    g = decayed(g, p, h.weight_decay)
+    if h.momentum:
+        share = where(is_new(state), 1.0, 1 - h.dampening)  # torch starts at the gradient
+        velocity = multiply_add(h.momentum, state.momentum_buffer, share * g)
+        state.momentum_buffer = without_denormals(velocity)
+        g = where(optional(h, "nesterov"), multiply_add(h.momentum, velocity, g), velocity)
+    return multiply_add(-h.lr, g, p)
 
 
-def _read(group: Group) -> Hyperparameters:
-    lr, momentum, dampening, decay = (
-        float(group[name]) for name in ("lr", "momentum", "dampening", "weight_decay")
-    )
-    return Hyperparameters(lr, momentum, dampening, decay, bool(group.get("nesterov")))
+def sparse_sgd(p: Number, g: Number, state: State, h: Hyperparameters) -> Number:
+    refuse_sparse_decay(h)
+    return sgd(p, g, state, h)
 
 
-def _moments(group: Group) -> tuple[str, ...]:
-    return ("momentum_buffer",) if group["momentum"] else ()
-
-
-@inline
-def _gradient_share(h: Hyperparameters, at: Progress) -> float:
-    return 1.0 if at.is_new or not at.moments else 1 - h.dampening  # torch starts at the gradient
-
-
-@inline
-def _sgd(
-    p: Vector, g: Vector, velocity: Vector, _: Vector, __: Vector, h: Hyperparameters, share: float
-) -> Updated:
-    velocity = multiply_add(h.momentum, velocity, share * g)
-    direction = multiply_add(h.momentum, velocity, g) if h.nesterov else velocity
-    return multiply_add(-h.lr, direction, p), velocity, _, __
-
-
-SGD = Rule("SGD", Hyperparameters, _read, _moments, _gradient_share, _sgd, counts_steps=False)
-
-
-class FusedSGD(FusedOptimizer, torch.optim.SGD):
+class FusedSGD(Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, in one pass over memory, with the options of `FusedAdam`."""
 
-    _rule, _torch_class = SGD, torch.optim.SGD
+    rule, sparse_rule = staticmethod(sgd), staticmethod(sparse_sgd)
+    fallback = torch.optim.SGD
+    _traits: ClassVar[dict[str, Any]] = {"counts_steps": False, "moves_idle_rows": True}
 
     def __init__(
         self,

@@ -6,8 +6,21 @@ import torch
 from torch import Tensor
 
 from .. import options, shards
-from ..rule import Group, Rule
-from .layout import MASTER_KEYS, check_state, storage, suits_kernel
+from ..options import Group
+from ..rule import Rule
+from ..tracing.trace import MissingHyperparameter, Update
+from .codecs import BLOCKS, has_codes
+from .keys import AVERAGE, CODES, SCALES, STEP
+from .layout import (
+    MASTER_KEYS,
+    change,
+    check_state,
+    is_intact_master,
+    slot_changes,
+    storage_of,
+    suits_kernel,
+)
+from .masters import wide
 
 
 def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[Group]:
@@ -20,51 +33,81 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
     loaded = []
     for group, values in zip(groups, saved, strict=True):
         if (version := values.get(options.FORMAT_KEY, 1)) not in range(
-            1, options.FORMAT_VERSION + 1
+            1, options.NEWEST_FORMAT + 1
         ):
             raise ValueError(
                 f"the state dict has format {version!r}, but this numbakern reads up to "
-                f"{options.FORMAT_VERSION}; upgrade numbakern"
+                f"{options.NEWEST_FORMAT}; upgrade numbakern"
             )
         # Options that the state dict does not mention, as torch's do not, stay as they were given.
         merged = {**{k: v for k, v in group.items() if k in options.DEFAULTS}, **values}
         options.check(merged)
         try:
-            rule.read(merged)
-        except KeyError as error:
+            rule.update(merged)
+        except MissingHyperparameter as error:
             raise ValueError(
-                f"the state dict has no {error}, so it is not one of {rule.name}"
+                f"the state dict has no {error.name!r}, so it is not one of {rule.name}"
             ) from None
         loaded.append(merged)
     options.guard(loaded)
     return loaded
 
 
-def _loaded_state(rule: Rule, group: Group, param: Tensor, saved: dict[str, Any]) -> dict[str, Any]:
+def _without_stand_ins(name: str, update: Update, saved: Any) -> Any:
+    """Undo what `saving.py` and `checkpoints.py` put in place of a slot or of its codes."""
+    if not isinstance(saved, dict):
+        return saved
+    state = {key: value for key, value in saved.items() if value is not None}
+    for slot in filter(lambda slot: has_codes(state, slot), update.slots):
+        codes = state[slot + CODES]
+        if isinstance(state.pop(slot, None), Tensor):
+            raise ValueError(
+                f"the state of {name} has {slot} both in float and in 8 bits, as torch's "
+                "full_state_dict=True leaves it when the two sides differ; load with the "
+                "state_dtype that it was saved with, and then change that with fuse(optimizer, ...)"
+            )
+        if isinstance(codes, Tensor) and codes.is_floating_point():
+            if slot + SCALES in state:
+                raise ValueError(
+                    f"{slot + CODES} of {name} is {codes.dtype}, so it has been through another "
+                    "optimizer's loader; load the state dict as it was saved"
+                )
+            state[slot] = state.pop(slot + CODES)
+    return state
+
+
+def _copied(value: Tensor, dtype: torch.dtype, param: Tensor) -> Tensor:
+    if (
+        value.shape == param.shape
+        and not value.is_sparse
+        and shards.placement(value) == shards.placement(param)
+    ):
+        return torch.empty_like(param, dtype=dtype).copy_(value)
+    return value.to(param.device, dtype, copy=True)
+
+
+def _loaded_state(update: Update, group: Group, param: Tensor, saved: Any) -> dict[str, Any]:
     """Copies, so that stepping never writes into the caller's state dict."""
-    dtype = (
-        storage(param.dtype, options.precision(group)).moment_dtype
-        if suits_kernel(param)
-        else param.dtype
-    )
+    kept = storage_of(param, group, update) if suits_kernel(param) else None
+    dtypes = MASTER_KEYS | {AVERAGE: wide(param.dtype)}
+    if not (update.summand if kept is None else kept.codec is BLOCKS):
+        dtypes |= dict.fromkeys(update.slots, kept.slot_dtype if kept else param.dtype)
     state = {}
     for key, value in saved.items():
-        if key == "step":
+        if key == STEP:
             device = param.device if group.get("capturable") else "cpu"
             value = torch.tensor(float(value), dtype=torch.float32, device=device)
         elif isinstance(value, Tensor):
-            wanted = dtype if key in rule.moments(group) else value.dtype
-            if key in MASTER_KEYS and value.dtype is not MASTER_KEYS[key]:
-                continue  # it has been through torch's loader, which casts it to nonsense
-            if (
-                value.shape == param.shape
-                and not value.is_sparse
-                and shards.placement(value) == shards.placement(param)
-            ):
-                value = torch.empty_like(param, dtype=wanted).copy_(value)
-            else:
-                value = value.to(param.device, wanted, copy=True)
+            if key in MASTER_KEYS and not is_intact_master(key, value):
+                continue
+            value = _copied(value, dtypes.get(key, value.dtype), param)
         state[key] = value
+    # Floats become codes at once, so that the next state dict has the keys of any later one.
+    place = shards.placement(param)
+    floats = [state.get(slot) for slot in update.slots]
+    has_floats = all(x is not None and shards.placement(x) == place for x in floats)
+    if kept and kept.codec is BLOCKS and has_floats:
+        change(state, slot_changes(update, kept, param, state, 0))
     return state
 
 
@@ -76,8 +119,11 @@ def load(
     saved = dict(state_dict["state"])
     state = {}
     for group, values in zip(groups, loaded, strict=True):
+        update = rule.update(values)
         for param, number in zip(group["params"], values["params"], strict=True):
             if number in saved:
-                check_state(f"parameter {number}", rule, values, param, saved[number])
-                state[param] = _loaded_state(rule, values, param, saved.pop(number))
+                name = f"parameter {number}"
+                entries = _without_stand_ins(name, update, saved.pop(number))
+                check_state(name, update, rule.counts_steps, param, entries)
+                state[param] = _loaded_state(update, values, param, entries)
     return loaded, {**saved, **state}

@@ -2,25 +2,15 @@
 
 from array import array
 from collections.abc import Sequence
-from struct import Struct
 from typing import TypeAlias
 
 import numpy as np
 
-from ...codegen import packer
 from ...runtime.program import Program, Runner
 from ...runtime.threads import threads
-from ..rule import Group, Rule
-from .kernels import (
-    Line,
-    Row,
-    SquaresJob,
-    UpdateJob,
-    Variant,
-    count_step,
-    squares_kernel,
-    update_kernel,
-)
+from ..options import Group, average_weight
+from .kernels import Line, SquaresJob, UpdateJob, count_step, squares_kernel, update_kernel
+from .runs import Entry, Variant
 
 ALIGNMENT = 64  # of a tensor's start and a task's, so that only a tensor's end is a part vector
 TASKS_PER_THREAD = 16  # so that a thread that falls behind costs the others little
@@ -28,22 +18,20 @@ MIN_TASK_ELEMENTS = 1 << 12
 MAX_TASK_ELEMENTS = 1 << 18
 NORM_TASK_ELEMENTS = 1 << 17  # fixed, so that the norm has the same bits at any thread count
 _BYTES_PER_ELEMENT = 8  # roughly, for deciding whether to wake the pool
-_ROW = np.dtype([(name, np.int64) for name in Row._fields])
-_DOUBLE = Struct("d")
+_ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])
 
-Numbers: TypeAlias = "array[int]"
+Numbers: TypeAlias = "array[float]"
 
 
-def numbers(rule: Rule, group: Group, clip: float) -> Numbers:
-    """What an `UpdateJob` points to, for one group and one step."""
-    words = array("q", _DOUBLE.pack(-clip if group["maximize"] else clip))
-    words.extend(packer(rule.hyperparameters)(rule.read(group)))
-    return words
+def numbers(group: Group, hyperparameters: list[float], clip: float) -> Numbers:
+    """What an update's job points to, for one group and one step."""
+    grad_scale = -clip if group.get("maximize") else clip
+    return array("d", [grad_scale, average_weight(group), *hyperparameters])
 
 
 def compile_for(variant: Variant) -> None:
     """Now, so that it cannot fail or be interrupted half way through a step."""
-    _update_program(variant, Line(rows=0, tensors=0, task_elements=1), MAX_TASK_ELEMENTS)
+    _update_program(variant, Line(entries=0, tensors=0, task_elements=1), MAX_TASK_ELEMENTS)
 
 
 def _update_program(variant: Variant, line: Line, length: int) -> Runner:
@@ -55,11 +43,26 @@ def _update_program(variant: Variant, line: Line, length: int) -> Runner:
     return program.finish(length * _BYTES_PER_ELEMENT)
 
 
-class Batch:
-    def __init__(self, variant: Variant, rows: Sequence[Row]) -> None:
+class Entries:
+    """The records of some parameters in memory. Each of `entries` has a list for its `slots`."""
+
+    def __init__(self, variant: Variant, entries: Sequence[Entry]) -> None:
         self.variant = variant
-        self.table = np.array(rows, _ROW)
-        self._sizes, self._steps = self.table["size"].copy(), self.table["step"].copy()
+        self._slots = np.array([entry.slots or [0] for entry in entries], np.int64)
+        self.table = np.array([entry._replace(slots=0) for entry in entries], _ENTRY)
+        places = np.arange(len(entries)) * self._slots.strides[0]
+        self.table["slots"] = self._slots.ctypes.data + places
+        self._steps = self.table["step"].copy()
+
+    def _line(self, task_elements: int) -> Line:
+        address = self.table.ctypes.data
+        return Line(entries=address, tensors=len(self.table), task_elements=task_elements)
+
+
+class Batch(Entries):
+    def __init__(self, variant: Variant, entries: Sequence[Entry]) -> None:
+        super().__init__(variant, entries)
+        self._sizes = self.table["size"].copy()
         self.length = self._line_up()
         self._squares: tuple[Runner, np.ndarray] | None = None
         self._share_out()
@@ -70,13 +73,9 @@ class Batch:
         return int(lengths.sum())
 
     def select(self, is_active: np.ndarray) -> None:
-        """Empty the other rows. These close up, so that they are summed as they would be alone."""
+        """Empty the other entries. These close up, so that they are summed as they are alone."""
         self.table["size"], self.table["step"] = self._sizes * is_active, self._steps * is_active
         self._line_up()
-
-    def _line(self, task_elements: int) -> Line:
-        address = self.table.ctypes.data
-        return Line(rows=address, tensors=len(self.table), task_elements=task_elements)
 
     def _share_out(self) -> None:
         share = self.length // (TASKS_PER_THREAD * threads()) // ALIGNMENT * ALIGNMENT

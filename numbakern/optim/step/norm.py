@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import shards
+from ..state.masters import wide
 from .plan import Plan
 
 
@@ -15,7 +16,7 @@ def _values(grad: Tensor) -> Tensor:
     values: Tensor = shards.local(grad.detach())
     if values.is_meta:
         return torch.zeros(0)
-    return values.coalesce().values() if values.is_sparse else values
+    return values.to(wide(values.dtype)).coalesce().values() if values.is_sparse else values
 
 
 def _settled_grad(param: Any) -> Any:
@@ -37,6 +38,8 @@ def grad_norm(plan: Plan, params: list[Tensor], shard_group: Any) -> tuple[float
     squares = dict.fromkeys(keys, 0.0)
     for launch in plan.launches:
         squares[launch.spread] += launch.batch.sum_of_squared_grads()
+    for tables, _, _ in plan.sparse.launches if plan.sparse else ():
+        squares[None] += tables.sum_of_squared_grads()
     for member in (*(work.member for work in plan.alone), *plan.for_torch):
         squares[shards.spread(member.param)] += _sum_of_squares(
             _values(_settled_grad(member.param))

@@ -34,7 +34,8 @@ class Written:
         clashes = self._starts < self._reach[:-1]  # with an earlier one
         clashes[:-1] |= self._ends[:-1] > self._starts[1:]  # or with the next
         owners = set(self._owners[clashes].tolist())
-        read = [(0, 0) if w.member.param.grad is None else _extent(w.grad) for w in works]
+        is_read = [w.member.param.grad is not None and not w.grad.is_sparse for w in works]
+        read = [_extent(w.grad) if r else (0, 0) for w, r in zip(works, is_read, strict=True)]
         grads = np.array(read, np.int64).reshape(-1, 2)
         for reader in self.touches(grads[:, 0], grads[:, 1] - grads[:, 0]).nonzero()[0].tolist():
             start, end = grads[reader]

@@ -15,6 +15,8 @@ from ...runtime.fingerprints import fingerprinter
 from .. import shards
 from .members import KernelWork
 
+States = Mapping[Tensor, Any]
+
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
@@ -39,18 +41,28 @@ class Watch:
         self._written_fingerprint = fingerprinter()((), written)
         self._grad_fingerprints = _fingerprint_each(grads)
 
-    def grad_addresses(
-        self, grads: list[Any], states: Mapping[Tensor, Any], is_active: list[bool] | None
-    ) -> list[int] | None:
-        """Where the gradients lie now, or None if anything else about the tensors has changed.
-
-        `is_active` says which gradients exist, unless all do. The others are left out.
-        """
+    def _written(self, states: States) -> tuple[Any, ...] | None:
         owners: list[Any] = list(map(states.get, self._params)) if self._keys else []
         try:
             state = map(getitem, map(owners.__getitem__, self._owners), self._keys)
             written = (*self._params, *state)
         except (KeyError, TypeError):  # some of the state is gone
+            return None
+        return tuple(map(shards.local, written)) if self._is_sharded else written
+
+    def is_written_unchanged(self, states: States) -> bool:
+        written = self._written(states)
+        now = written and fingerprinter()((), written)
+        return bool(now) and now == self._written_fingerprint
+
+    def grad_addresses(
+        self, grads: list[Any], states: States, is_active: list[bool] | None
+    ) -> list[int] | None:
+        """Where the gradients lie now, or None if anything else about the tensors has changed.
+
+        `is_active` says which gradients exist, unless all do. The others are left out.
+        """
+        if (written := self._written(states)) is None:
             return None
         placements = self._placements
         if is_active:
@@ -59,7 +71,7 @@ class Watch:
         if self._is_sharded:
             if list(map(shards.placement, grads)) != placements:
                 return None
-            written, grads = tuple(map(shards.local, written)), list(map(shards.local, grads))
+            grads = list(map(shards.local, grads))
         if is_active:
             now = [fingerprinter()((), written), *_fingerprint_each(grads)]
             then = [self._written_fingerprint, *compress(self._grad_fingerprints, is_active)]

@@ -1,0 +1,55 @@
+"""Loading a distributed checkpoint that was saved without our options.
+
+`torch.distributed.checkpoint.load` fills in the loading optimizer's own state dict, and wants every
+key of it. It asks the optimizer nothing, so we wrap its default planner, which alone knows what the
+checkpoint has. The wrapper acts only on our keys, in a state dict that has our format's.
+"""
+
+from collections.abc import Container
+from functools import wraps
+from typing import Any
+
+import torch
+
+from .. import options
+from .._compat import Request, default_load_planner
+from .keys import AVERAGE, CODES, LOW_BITS, MASTER_COPY, SCALES, STEP
+
+# If the step is needed after all, `load_state_dict` says so.
+_OPTIONAL_STATE = (LOW_BITS, MASTER_COPY, AVERAGE, STEP)
+
+
+def _reconcile(request: Request, stored: Container[str]) -> None:
+    # What comes before "param_groups" or "state" in a name tells one optimizer from the rest.
+    stamps = [name for name in request.names() if name.endswith(f".{options.FORMAT_KEY}")]
+    roots = {name.rpartition("param_groups.")[0] for name in stamps}
+    of_groups, of_state = (
+        tuple(root + part for root in roots) for part in ("param_groups.", "state.")
+    )
+    for name in [name for name in request.names() if name not in stored]:
+        key = name.rpartition(".")[2]
+        if name.startswith(of_groups) and (key in options.DEFAULTS or key in options.OTHER_KEYS):
+            request.leave(name)
+        elif name.startswith(of_state) and key in _OPTIONAL_STATE:
+            request.replace(name, None)
+        elif name.startswith(of_state) and (floats := name.removesuffix(CODES)) in stored:
+            # They go under the key of the codes, since torch may keep only the keys that it knows.
+            request.replace(name, torch.empty_like(request[name], dtype=torch.float32), floats)
+            request.replace(floats + SCALES, None)
+
+
+def teach_the_loader() -> None:
+    """Once, and only if something has imported it."""
+    planner = default_load_planner()
+    if planner is None or hasattr(planner.set_up_planner, "knows_numbakern"):
+        return
+    original = planner.set_up_planner
+
+    @wraps(original)
+    def set_up_planner(self: Any, *arguments: Any, **keywords: Any) -> None:
+        original(self, *arguments, **keywords)
+        if (request := Request.of(self)) is not None:
+            _reconcile(request, self.metadata.state_dict_metadata)
+
+    set_up_planner.knows_numbakern = True  # type: ignore[attr-defined]
+    planner.set_up_planner = set_up_planner

@@ -1,0 +1,1 @@
+"""From an update rule in plain Python to formulas, by running it on symbols."""

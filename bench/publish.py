@@ -98,7 +98,7 @@ def _plot_losses_and_errors(results: list[Result], title: str) -> None:
     for number, (name, group) in enumerate(groupby(losses, lambda r: r.contender)):
         axes.plot(
             *zip(*((r.size, r.value) for r in group), strict=True),
-            ["-", "-", "--", ":"][number],
+            ["-", "-", "--", ":", "-."][number],
             label=name,
         )
     axes.legend()

@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from bench import publish
+from bench.targets import ON_AVX2
 from numbakern.cli.info import describe
 from numbakern.speedtest import report
 
@@ -21,12 +22,23 @@ AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
+}
+ALSO_ON_AVX2 = {  # name: module, function. Each has a second section, whose name ends in "-avx2".
+    "sparse": ("recommenders", "tables"),
+    "recommender": ("recommenders", "iterations"),
+    "step-sizes": ("steps", "sizes"),
+    "step-bits": ("steps", "narrow"),
+    "step-rules": ("steps", "rules"),
 }
 # name: module, function, arguments, environment. Each runs in a process of its own.
 SECTIONS = {
     "adamw": ("optimizers", "adamw", (), {}),
     "options": ("optimizers", "options", (), {}),
     "iterations": ("optimizers", "iterations", (), {"MAX_COMPILED_TENSORS": "200"}),
+    **{name: (*place, (), {}) for name, place in ALSO_ON_AVX2.items()},
+    **{f"{name}-avx2": (*place, (ON_AVX2,), AVX2_ONLY) for name, place in ALSO_ON_AVX2.items()},
+    "state-size": ("steps", "state_size", (), {}),
     "convergence": ("convergence", "curves", (), {}),
     "granite": ("layers", "moe", ("Granite",), {}),
     "qwen3": ("layers", "moe", ("Qwen3",), {}),
@@ -51,7 +63,14 @@ SECTIONS = {
     "serial": ("processes", "serial_share", (), {}),
     "ranks": ("processes", "two_ranks", (), {}),
 }
-PEERS = ("transformers", "deepspeed", "onnxruntime", "llama_cpp_python")
+PEERS = (
+    "transformers",
+    "deepspeed",
+    "bitsandbytes",
+    "fbgemm_gpu_cpu",
+    "onnxruntime",
+    "llama_cpp_python",
+)
 
 
 def measure(section: str, path: Path) -> None:

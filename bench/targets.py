@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from bench import recommenders, steps
 from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
 
+ON_AVX2 = ", AVX2 alone"  # ends the name of a suite in which both sides are limited to it
 FLOAT_PEERS = ("torch int8pack", "torch fp32", "torch bf16", "ONNX Runtime")
 
 
@@ -79,6 +81,40 @@ def optimizer_targets(find: Lookup) -> Iterator[Target]:
     )
     yield from find.against("Sharded AdamW", "500 x 1024", {"torch fused": 1.5})
     yield from find.against("Sharded AdamW", f"4 x {1 << 24}", {"torch fused": 1})
+
+
+def sparse_targets(find: Lookup) -> Iterator[Target]:
+    for cpu, rule in product(("", ON_AVX2), ("Adam", "Adagrad")):
+        yield from find.against(f"Sparse step{cpu}", rule, {"torch": 5})
+        yield from find.against(f"Recommender iteration{cpu}", rule, {"best peer": 2})
+    # FBGEMM has no Adam for the CPU.
+    for cpu, rule, bag in product(
+        ("", ON_AVX2), ("Adagrad", "row-wise Adagrad"), recommenders.BAGS
+    ):
+        suite, case = f"Sparse backward and step{cpu}", f"{rule}, bags of {bag}"
+        yield from find.against(suite, case, {"FBGEMM": 1})
+
+
+def step_targets(find: Lookup) -> Iterator[Target]:
+    size = find.numbers("8-bit state, bytes a parameter", "GPT-2").get(OURS)
+    yield Target("8-bit state, GPT-2", "bytes a parameter", size, 2.1, True)
+    for cpu in ("", ON_AVX2):
+        for case, sizes in steps.CASES.items():
+            goal = 1.3 if sum(sizes) <= steps.CACHED_ELEMENTS else 1
+            yield from find.against(f"AdamW beside torch{cpu}", case, {"torch fused": goal})
+        for size in steps.ONE_SMALL:
+            yield from find.against(
+                f"AdamW on one small tensor{cpu}", f"{size:,}", {"DeepSpeed": 1}
+            )
+        for case in steps.LARGE:
+            for name, goals in (
+                ("bf16", {"torch fused": 1.6}),
+                ("bf16 moments", {"torch fused": 1.3}),
+                ("8-bit state", {"torch fused": 1, "bitsandbytes": 10}),
+            ):
+                yield from find.against(f"AdamW in fewer bits{cpu}", f"{name}, {case}", goals)
+            for name in ("AdamW with the average", "Lion", "RMSprop"):
+                yield from find.against(f"More rules{cpu}", f"{name}, {case}", {LIMIT: 0.9})
 
 
 def layer_targets(find: Lookup) -> Iterator[Target]:
@@ -222,6 +258,8 @@ def targets(results: list[Result]) -> list[Target]:
     find = Lookup(results)
     kinds = (
         optimizer_targets,
+        sparse_targets,
+        step_targets,
         layer_targets,
         thread_targets,
         format_targets,

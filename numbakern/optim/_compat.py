@@ -10,7 +10,6 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import reduce, wraps
-from operator import getitem
 from types import FrameType
 from typing import Any
 
@@ -88,6 +87,11 @@ def default_load_planner() -> Any:
     return getattr(sys.modules.get("torch.distributed.checkpoint"), "DefaultLoadPlanner", None)
 
 
+def _child(parent: Any, key: Any) -> Any:
+    """A path has the numbers of an optimizer's own state dict as strings."""
+    return parent[key if isinstance(key, int) or key in parent else int(key)]
+
+
 class Request:
     """What a distributed checkpoint's planner is about to ask for, by flattened name."""
 
@@ -114,7 +118,7 @@ class Request:
     def replace(self, name: str, value: Any, source: str | None = None) -> None:
         """Put `value` in the state dict, to be filled from `source` if there is one."""
         *parents, key = self._paths[name]
-        reduce(getitem, parents, self._nested)[key] = value
+        reduce(_child, parents, self._nested)[key] = value
         self.leave(name)
         if source:
             self._wanted[source], self._paths[source] = value, self._paths[name]

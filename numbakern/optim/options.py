@@ -14,6 +14,8 @@ Group = dict[str, Any]
 FORMAT_KEY, NEWEST_FORMAT = "numbakern_format", 2
 OTHER_KEYS = (FORMAT_KEY, "shard_group")  # of ours that a saved group may have
 STATE_DTYPES = (None, torch.int8, torch.bfloat16, torch.float32, torch.float64)
+# torch's distributed state dicts cannot hold a dtype, so they have its name.
+STATE_DTYPES_BY_NAME = {str(dtype): dtype for dtype in STATE_DTYPES if dtype}
 
 
 class Options(TypedDict, total=False):

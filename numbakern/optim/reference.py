@@ -19,7 +19,7 @@ class Reference:
     ) -> None:
         self._originals, self._moment_dtype = params, moment_dtype
         self.params = [param.detach().to(torch.float64, copy=True) for param in params]
-        self.optimizer = kind(self.params, **hyperparameters | {"foreach": False, "fused": False})
+        self.optimizer = kind(self.params, **hyperparameters | {"foreach": False})
 
     def step(self) -> None:
         """One step with the gradients that the original parameters have now."""

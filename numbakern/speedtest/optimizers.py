@@ -53,6 +53,20 @@ def stepping(
     return Contender(lambda _: step(), error)
 
 
+def limits(params: list[Tensor], slots: int) -> Entrants:
+    """Loops that read the gradients, and rewrite as much as the weights and this many slots."""
+
+    @cache
+    def buffers() -> list[list[Any]]:
+        return [[p.grad, *(torch.ones_like(p) for _ in range(1 + slots))] for p in params]
+
+    def limit(ahead: int) -> Contender:
+        run = probes.rewriter(buffers(), ahead)
+        return Contender(lambda _: run())
+
+    return {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
+
+
 def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = True) -> Entrants:
     """They share the parameters and gradients, so that the largest cases fit in memory."""
     ours, arguments, moments = RULES[rule]
@@ -60,18 +74,10 @@ def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = Tru
     def build(kind: Any, **options: Any) -> Contender:
         return stepping(kind(params, **arguments, **options).step, params, rule)
 
-    @cache
-    def buffers() -> list[list[Any]]:
-        return [[p.grad, *(torch.ones_like(p) for _ in range(1 + moments))] for p in params]
-
-    def limit(ahead: int) -> Contender:
-        run = probes.rewriter(buffers(), ahead)
-        return Contender(lambda _: run())
-
     found: Entrants = {
         OURS: partial(build, ours),
         "torch fused": partial(build, ours._torch_class, fused=True),
     }
     if default_loop:
         found["torch default"] = partial(build, ours._torch_class)
-    return found | {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
+    return found | limits(params, moments)

@@ -20,7 +20,11 @@ class Stretch(NamedTuple):
     first: Bytes
     second: Bytes
     third: Bytes
+    fourth: Bytes
     size: int
+
+
+_BUFFERS = len(Stretch._fields) - 1
 
 
 class ProbeJob(NamedTuple):
@@ -48,11 +52,12 @@ def rewrite_kernel(written: int, ahead: int) -> Task:
     def rewrite(job: ProbeJob, task: int) -> None:
         for number in range(task * job.per_task, (task + 1) * job.per_task):
             stretch = job.stretches[number]
+            buffers = stretch.first, stretch.second, stretch.third, stretch.fourth
             for i in range(0, stretch.size - CACHE_LINE + 1, CACHE_LINE):
                 if ahead:
                     prefetch(stretch.read + (i + ahead))
                 change = load(stretch.read + i, None, CACHE_LINE)
-                for index, buffer in enumerate((stretch.first, stretch.second, stretch.third)):
+                for index, buffer in enumerate(buffers):
                     if index < written:
                         if ahead:
                             prefetch(buffer + (i + ahead))
@@ -65,19 +70,21 @@ def _probe(kernel: Any, rows: Sequence[Sequence[Tensor]], per_task: int) -> Call
     stretches = [
         [
             *(t.data_ptr() + start for t in row),
-            *[0] * (4 - len(row)),
+            *[0] * (_BUFFERS - len(row)),
             min(row[0].nbytes - start, TASK_BYTES),
         ]
         for row in rows
         for start in range(0, row[0].nbytes, TASK_BYTES)
     ]
     tasks = -(-len(stretches) // per_task)
-    table = np.array(stretches + [[0] * 5] * (tasks * per_task - len(stretches)), np.int64)
+    table = np.array(
+        stretches + [[0] * (_BUFFERS + 1)] * (tasks * per_task - len(stretches)), np.int64
+    )
     sink = np.empty(CACHE_LINE, np.int8)
     job = ProbeJob(table.ctypes.data, per_task, sink.ctypes.data)
     program = Program()
     program.add(kernel, job, tasks)
-    launch = program.finish(int(table[:, 4].sum()) * 2)
+    launch = program.finish(int(table[:, -1].sum()) * 2)
 
     def run(_alive: Any = (table, sink, rows)) -> None:
         launch()

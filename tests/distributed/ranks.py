@@ -6,14 +6,21 @@ import os
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
@@ -21,11 +28,12 @@ from numbakern.moe import MoEFeedForward, shard_experts
 from numbakern.moe.experts import Experts
 from numbakern.moe.layer import Int8Experts
 from numbakern.moe.reference import experts
-from numbakern.optim import FusedAdamW, step_in_backward
+from numbakern.optim import FusedAdamW, FusedRowwiseAdagrad, fuse, shards, step_in_backward
 from tests.support import expected_output, random_layer, random_weight, torch_writes, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 CLIP = {"lr": 0.01, "eps": 1e-3, "max_grad_norm": 0.1}
+EVERYTHING = {"master_weights": True, "state_dtype": torch.int8, "ema_decay": 0.9}
 
 
 def network(dtype=torch.float32):
@@ -33,8 +41,19 @@ def network(dtype=torch.float32):
     return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)).to(dtype)
 
 
+def large_network(dtype):
+    """All its weights but the first are large enough for 8-bit state. The last has one row."""
+    torch.manual_seed(0)
+    sizes = [(5, 301), (301, 17), (17, 4100), (4100, 1)]
+    return nn.Sequential(*(nn.Linear(*pair, bias=pair[1] < 4096) for pair in sizes)).to(dtype)
+
+
+def fsdp2(model):
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (RANKS,)))
+
+
 def sharded_network(dtype=torch.float32):
-    return fully_shard(network(dtype), mesh=dist.init_device_mesh("cpu", (RANKS,)))
+    return fsdp2(network(dtype))
 
 
 def fit(model, optimizer, share=True, steps=range(4)):
@@ -118,22 +137,115 @@ def given_gradients(model, optimizer, steps):
         optimizer.zero_grad()
 
 
+def both_states(model, optimizer):
+    return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+
+
 def check_resuming_on_another_number_of_ranks():
     """Two ranks save after three steps; three ranks load that, and go on."""
-    for name in ("master_weights", "stochastic_rounding"):
-        alone, model = network(torch.bfloat16), sharded_network(torch.bfloat16)
-        reference, optimizer = (FusedAdamW(m.parameters(), **{name: True}) for m in (alone, model))
+    for name, (kind, options) in enumerate(
+        [
+            (FusedAdamW, {"master_weights": True}),
+            (FusedAdamW, {"stochastic_rounding": True}),
+            (FusedAdamW, EVERYTHING),
+            (FusedRowwiseAdagrad, {"master_weights": True}),
+        ]
+    ):
+        alone, model = large_network(torch.bfloat16), fsdp2(large_network(torch.bfloat16))
+        reference, optimizer = (kind(m.parameters(), **options) for m in (alone, model))
         given_gradients(alone, reference, range(6))
         if RANKS == 2:
             given_gradients(model, optimizer, range(3))
-        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        state = both_states(model, optimizer)
         (dcp.save if RANKS == 2 else dcp.load)(state, checkpoint_id=f"{FOLDER}/{name}")
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
         )
         given_gradients(model, optimizer, range(3, 6))
         assert_close(whole(model), whole(alone), rtol=0, atol=0)
-        assert_fused(optimizer)
+        if options is not EVERYTHING:
+            assert_fused(optimizer)
+        else:
+            x = torch.ones(1, 5, dtype=torch.bfloat16)
+            with torch.no_grad():
+                live = model(x)  # after which the root holds on to its gathered weights
+                with optimizer.averaged(), reference.averaged():
+                    assert torch.equal(model(x), alone(x))
+                    assert not torch.equal(model(x), live)
+                assert torch.equal(model(x), live)
+
+
+def fsdp1(model, **options):
+    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+
+
+def check_a_full_state_dict_resumes_under_every_wrapper():
+    full = {"full_state_dict": True}
+    broadcast = full | {"broadcast_from_rank0": True}
+    masters = {"master_weights": True, "ema_decay": 0.9}
+    ddp, original = nn.parallel.DistributedDataParallel, partial(fsdp1, use_orig_params=True)
+    for wrap, how, options in [
+        *((wrap, how, EVERYTHING) for wrap in (fsdp2, ddp) for how in (full, broadcast)),
+        *((wrap, full, masters) for wrap in (fsdp2, fsdp1, original)),
+        *((wrap, full, EVERYTHING) for wrap in (fsdp1, original)),
+    ]:
+        models = [wrap(large_network(torch.bfloat16)) for _ in range(2)]
+        first, second = (FusedAdamW(model.parameters(), **options) for model in models)
+        fit(models[0], first, steps=range(3))
+        weights, state = copy.deepcopy(
+            get_state_dict(models[0], first, options=StateDictOptions(**full))
+        )
+        if how is broadcast and RANK:
+            weights, state = {}, {}
+        set_model_state_dict(models[1], weights, options=StateDictOptions(**how))
+        set_optimizer_state_dict(models[1], second, state, options=StateDictOptions(**how))
+        for model, optimizer in zip(models, (first, second), strict=True):
+            fit(model, optimizer, steps=range(3, 5))
+        results = [
+            [shards.local(optimizer.master_weight(param)) for param in model.parameters()]
+            for model, optimizer in zip(models, (first, second), strict=True)
+        ]
+        # FSDP1 cuts blocks, so its 8-bit moments are coded again, within a code of what they were.
+        is_exact = options is masters or wrap in (fsdp2, ddp)
+        assert_close(*results, rtol=0, atol=0 if is_exact else 2 * 1e-3 / 8)
+
+
+def check_zero_resumes():
+    models = [nn.parallel.DistributedDataParallel(large_network(torch.bfloat16)) for _ in range(2)]
+    first, second = (
+        ZeroRedundancyOptimizer(m.parameters(), FusedAdamW, **EVERYTHING) for m in models
+    )
+    fit(models[0], first, steps=range(3))
+    for rank in range(RANKS):
+        first.consolidate_state_dict(rank)
+        if rank == RANK:
+            saved = copy.deepcopy(first.state_dict())
+    second.load_state_dict(saved)
+    models[1].load_state_dict(models[0].state_dict())
+    for model, optimizer in zip(models, (first, second), strict=True):
+        fit(model, optimizer, steps=range(3, 5))
+    states = [optimizer.optim.state_dict()["state"] for optimizer in (first, second)]
+    assert_close((whole(models[0]), states[0]), (whole(models[1]), states[1]), rtol=0, atol=0)
+
+
+def check_torchs_sharded_checkpoint_loads_with_our_options():
+    models, folder = (
+        [fsdp2(large_network(torch.bfloat16)) for _ in range(2)],
+        f"{FOLDER}/torch-{RANKS}",
+    )
+    theirs, ours = (
+        torch.optim.AdamW(models[0].parameters()),
+        FusedAdamW(models[1].parameters(), **EVERYTHING),
+    )
+    given_gradients(models[0], theirs, range(3))
+    dcp.save(both_states(models[0], theirs), checkpoint_id=folder)
+    dcp.load(state := both_states(models[1], ours), checkpoint_id=folder)
+    set_state_dict(
+        models[1], ours, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+    for model, optimizer in zip(models, (fuse(theirs, **EVERYTHING), ours), strict=True):
+        given_gradients(model, optimizer, range(3, 5))
+    assert_close(*map(whole, models), rtol=0, atol=0)
 
 
 def check_shards_that_are_idle_in_turn():

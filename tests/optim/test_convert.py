@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD, fuse
+from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedRMSprop, FusedSGD, fuse
 from tests.support import parameter, torch_writes, train, twins
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad])
+@pytest.mark.parametrize("kind", [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad, FusedRMSprop])
 def test_state_hooks_and_an_earlier_scheduler_carry_on(kind):
     params, calls = [parameter(70)], []
     copies = twins(params)

@@ -5,12 +5,20 @@ import inspect
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
-from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD
+from numbakern.optim import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedAdamW,
+    FusedRMSprop,
+    FusedSGD,
+    FusedSparseAdam,
+)
 from tests.support import parameter, torch_writes, train, twins
 
-KINDS = [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad]
+KINDS = [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad, FusedRMSprop]
 
 
 def pair(kind, params, **arguments):
@@ -19,7 +27,7 @@ def pair(kind, params, **arguments):
     return kind(params, **arguments), kind._torch_class(copies, foreach=False, **arguments), copies
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, FusedSparseAdam])
 def test_same_arguments_defaults_and_groups(kind):
     def described(cls):
         listed = inspect.signature(cls).parameters.values()
@@ -28,7 +36,9 @@ def test_same_arguments_defaults_and_groups(kind):
     params = [parameter(3)]
     assert described(kind) == described(kind._torch_class)
     assert isinstance(kind(params), kind._torch_class)
-    ours = kind(params, fused=True, foreach=True)
+    ours = kind(
+        params, **{name: True for name, *_ in described(kind) if name in ("fused", "foreach")}
+    )
     assert (
         ours.state_dict()["param_groups"] == kind._torch_class(params).state_dict()["param_groups"]
     )
@@ -74,6 +84,16 @@ def test_closure_and_hooks_run_once_even_with_a_fallback():
     assert calls == ["before", True, "after"]
 
 
+def test_global_hooks_and_the_profiler_see_a_step():
+    optimizer, calls = FusedAdam([parameter(3)]), []
+    with register_optimizer_step_post_hook(lambda stepped, *_: calls.append(stepped)):
+        optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert calls == [optimizer]
+    assert "Optimizer.step#FusedAdam.step" in [event.name for event in profile.events()]
+
+
 @pytest.mark.parametrize("unscale", [False, True])
 def test_grad_scaler(unscale):
     params = [parameter(70)]
@@ -101,7 +121,7 @@ def test_autograd_notices_the_write():
 def test_autograd_notices_the_write_after_a_step_through_torch():
     param = parameter(3)
     optimizer, dense = FusedSGD([param]), param.grad
-    param.grad = dense.to_sparse()
+    param.grad = dense.as_subclass(Subclass)
     optimizer.step()
     param.grad, version = dense, param._version
     optimizer.step()

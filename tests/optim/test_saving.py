@@ -146,16 +146,42 @@ def test_a_copy_trains_and_the_original_stays(duplicate):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_options_can_be_added_after_loading_torchs_distributed_checkpoint(tmp_path):
-    model, options = torch.nn.Linear(9, 9).bfloat16(), {"max_grad_norm": 1, "master_weights": True}
-    train(theirs := torch.optim.AdamW(model.parameters()), 2)
-    dcp.save(distributed.get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path)
-    model.zero_grad()
-    twin = copy.deepcopy(model)
-    ours = FusedAdamW(twin.parameters())
-    dcp.load(state := distributed.get_optimizer_state_dict(twin, ours), checkpoint_id=tmp_path)
-    distributed.set_optimizer_state_dict(twin, ours, state)
-    for optimizer in (ours, theirs):
-        train(fuse(optimizer, **options), 2, first=2)
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options"),
+    [
+        (FusedAdamW, {}, {"max_grad_norm": 1.0, "skip_nonfinite": True}),
+        (FusedAdamW, {}, {"master_weights": True, "ema_decay": 0.9}),
+        (FusedAdamW, {}, {"master_weights": True, "state_dtype": torch.int8}),
+        (FusedSGD, {"momentum": 0.9}, {"stochastic_rounding": True, "seed": 4}),
+    ],
+)
+def test_torchs_distributed_checkpoint_loads_with_our_options(
+    tmp_path, kind, arguments, options, is_flat
+):
+    how = {"options": distributed.StateDictOptions(flatten_optimizer_state_dict=is_flat)}
+    model, twin = (torch.nn.Linear(64, 64).bfloat16() for _ in range(2))
+    train(theirs := kind._torch_class(model.parameters(), **arguments), 2)
+    saved = distributed.get_optimizer_state_dict(model, theirs, **how)
+    dcp.save({"optim": saved}, checkpoint_id=tmp_path)
+    train(ours := kind(twin.parameters(), **arguments, **options), 5)  # none of which may be left
+    twin.load_state_dict(model.state_dict())
+    state = distributed.get_optimizer_state_dict(twin, ours, **how)
+    dcp.load({"optim": state}, checkpoint_id=tmp_path)
+    distributed.set_optimizer_state_dict(twin, ours, state, **how)
+    for optimizer in (ours, fuse(theirs, **options)):
+        train(optimizer, 2, first=2)
     assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=0)
     assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_may_lack_our_keys_and_no_others(tmp_path):
+    params = [parameter(4)]
+    train(theirs := torch.optim.AdamW(params), 2)
+    train(optimizer := FusedAdamW(params, ema_decay=0.9), 1)
+    dcp.save({"optim": theirs}, checkpoint_id=tmp_path)
+    dcp.load({"optim": optimizer}, checkpoint_id=tmp_path)
+    assert_close(optimizer.state[params[0]], theirs.state[params[0]])
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.* trainer\.step"):
+        dcp.load({"optim": optimizer, "trainer": {"step": 0}}, checkpoint_id=tmp_path)

@@ -12,7 +12,8 @@ import torch
 from numbakern import Int8Linear, QuantizedWeight
 from numbakern.decoder import Decoder, cache
 from numbakern.moe import fused_experts
-from numbakern.optim import FusedAdagrad, FusedAdam, FusedSGD
+from numbakern.optim import FusedAdagrad, FusedAdam, FusedRowwiseAdagrad, FusedSGD, FusedSparseAdam
+from numbakern.optim.sparse import tables
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
 from tests.decoder.models import inputs, random_model
@@ -72,6 +73,7 @@ def guard(request, monkeypatch):
         (FusedSGD, torch.bfloat16, {"master_weights": True, "momentum": 0.9}),
         (FusedSGD, torch.float64, {}),
         (FusedAdagrad, torch.bfloat16, {}),
+        (FusedAdam, torch.float32, {"state_dtype": torch.int8, "ema_decay": 0.9}),
     ],
 )
 def test_optimizers(guard, kind, dtype, options):
@@ -80,6 +82,28 @@ def test_optimizers(guard, kind, dtype, options):
     for _ in range(2):
         for param in params:
             param.grad = guard(torch.randn_like(param))
+        optimizer.step()
+        for state in optimizer.state.values():
+            state.update({key: guard(value) for key, value in state.items()})
+    assert all(param.isfinite().all() for param in params)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(FusedSparseAdam, {"state_dtype": torch.int8}), (FusedRowwiseAdagrad, {})]
+)
+def test_sparse_rows(guard, monkeypatch, kind, options):
+    def room(size):
+        return guard(torch.empty(size, dtype=torch.uint8)).numpy() if size else b""
+
+    monkeypatch.setattr(tables, "aligned_bytes", room)
+    monkeypatch.setattr(tables, "SPARE_ROOM", 1)
+    params = [guard(torch.randn(shape)) for shape in ((3, 1), (300, 17), (20, 257))]
+    optimizer = kind(params, max_grad_norm=1.0, **options)
+    for count in (1, 70, 4099):
+        for param in params:
+            indices = torch.randint(len(param), (1, count))
+            parts = guard(indices), guard(torch.randn(count, param.shape[1]))
+            param.grad = torch.sparse_coo_tensor(*parts, param.shape, check_invariants=True)
         optimizer.step()
         for state in optimizer.state.values():
             state.update({key: guard(value) for key, value in state.items()})

@@ -16,6 +16,7 @@ from .grouping import MAX_PARTS, GroupJob, Lookups, group, split, words_for
 from .kernels import RowsJob, padded, row_squares_kernel, rows_kernel
 
 PART_LOOKUPS = 2048  # so that a bucket's lists stay in the nearest caches
+SPARE_ROOM = 1.25  # since the number of lookups varies from step to step
 _TASK_BYTES = 1 << 15  # a guess at a task's work, by which two of them wake the pool
 
 
@@ -65,7 +66,7 @@ class Tables(Entries):
             starts.append(tasks)
             tasks, size = tasks + parts, sums + parts * padded(width) * self.variant.maths.size
         if not size <= len(self._room) <= 8 * size:
-            self._room = aligned_bytes(size + size // 4)
+            self._room = aligned_bytes(int(size * SPARE_ROOM))
             self._room_address = self._room.ctypes.data
         self._held, self._tasks = grads, tasks
         self._lookups[:] = np.array(records)

@@ -2,7 +2,7 @@
 
 `torch.distributed.checkpoint.load` fills in the loading optimizer's own state dict, and wants every
 key of it. It asks the optimizer nothing, so we wrap its default planner, which alone knows what the
-checkpoint has. The wrapper acts only on our keys, in a state dict that has our format's.
+checkpoint has. The wrapper acts only on our keys.
 """
 
 from collections.abc import Container
@@ -17,6 +17,18 @@ from .keys import AVERAGE, CODES, LOW_BITS, MASTER_COPY, SCALES, STEP
 
 # If the step is needed after all, `load_state_dict` says so.
 _OPTIONAL_STATE = (LOW_BITS, MASTER_COPY, AVERAGE, STEP)
+
+
+def name_dtypes(values: Any) -> None:
+    """Throughout a state dict. torch refuses to gather a dtype, and its loader forgets one."""
+    if isinstance(values, list):
+        for value in values:
+            name_dtypes(value)
+    elif isinstance(values, dict):
+        for key, value in values.items():
+            if isinstance(value, torch.dtype) and str(key).rpartition(".")[2] == "state_dtype":
+                values[key] = str(value)
+            name_dtypes(value)
 
 
 def _reconcile(request: Request, stored: Container[str]) -> None:
@@ -46,8 +58,9 @@ def teach_the_loader() -> None:
     original = planner.set_up_planner
 
     @wraps(original)
-    def set_up_planner(self: Any, *arguments: Any, **keywords: Any) -> None:
-        original(self, *arguments, **keywords)
+    def set_up_planner(self: Any, state_dict: Any, *arguments: Any, **keywords: Any) -> None:
+        name_dtypes(state_dict)
+        original(self, state_dict, *arguments, **keywords)
         if (request := Request.of(self)) is not None:
             _reconcile(request, self.metadata.state_dict_metadata)
 

@@ -41,6 +41,8 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
             )
         # Options that the state dict does not mention, as torch's do not, stay as they were given.
         merged = {**{k: v for k, v in group.items() if k in options.DEFAULTS}, **values}
+        if isinstance(name := merged.get("state_dtype"), str):
+            merged["state_dtype"] = options.STATE_DTYPES_BY_NAME.get(name, name)
         options.check(merged)
         try:
             rule.update(merged)

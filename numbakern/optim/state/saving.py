@@ -15,6 +15,10 @@ from .codecs import as_floats
 from .keys import CODES, LOW_BITS, SCALES
 
 
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def _for_fsdp1(state: dict[str, Any], coded: list[str]) -> dict[str, Any]:
     """It takes only floats of the parameter's shape, and all of one dtype."""
     state |= {slot: as_floats(state, slot) for slot in coded}
@@ -33,7 +37,7 @@ def _saved_state(rule: Rule, param: Tensor, live: dict[str, Any]) -> dict[str, A
     if is_fsdp1_parameter(param):
         return _for_fsdp1(dict(live), coded)
     changes: dict[str, Any] = {}
-    if LOW_BITS in live and dist.is_available() and dist.is_initialized():
+    if LOW_BITS in live and _is_distributed():
         changes[LOW_BITS] = live[LOW_BITS].float()  # gloo cannot send int16
     if not rule.counts_steps:
         # torch's SGD takes a missing buffer for a new one. A number there makes it fail instead.
@@ -49,6 +53,8 @@ def finish(rule: Rule, groups: list[Group], state_dict: dict[str, Any]) -> None:
             saved["shard_group"] = None
         if saved.keys() & options.DEFAULTS.keys():
             saved[options.FORMAT_KEY] = options.format_version(saved)
+            if _is_distributed():
+                checkpoints.name_dtypes(saved)
             checkpoints.teach_the_loader()
         for param, number in zip(group["params"], saved["params"], strict=True):
             if isinstance(states.get(number), dict):

@@ -39,7 +39,7 @@ def _checked(rule, table, ids, values, run):
         size = g.square().mean(1, keepdim=True).sqrt() if "row-wise" in rule else g.abs()
         before = table[rows].double()
         run(0)
-        return relative_error(before - table[rows], ARGUMENTS["lr"] * g / size)
+        return relative_error(before - table[rows], ARGUMENTS["lr"] * g / (size + ARGUMENTS["eps"]))
 
     return Contender(run, torch.no_grad()(error))
 

@@ -24,7 +24,7 @@ from .formulas import Formula, Term, evaluator
 from .gathers import bit_fields, halves_at, look_up
 from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Vector
 from .kernel import Kernel, Task, kernel, specialised
-from .lanes import group_maxima, group_sums, largest, rearranged, transposed
+from .lanes import end_to_end, group_maxima, group_sums, largest, rearranged, transposed
 from .linking import builtin, c_function
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
 from .memory import broadcast, copy, load, prefetch, store
@@ -98,6 +98,7 @@ __all__ = [
     "dot",
     "down",
     "elements",
+    "end_to_end",
     "evaluator",
     "every",
     "exists",

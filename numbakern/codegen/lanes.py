@@ -24,6 +24,13 @@ def rearranged(lanes: Iterable[int]) -> Callable[..., Any]:
     return rearrange
 
 
+@operation
+def end_to_end(_: Any, first: VectorOf, second: VectorOf) -> Definition:
+    """Two vectors as one of twice the lanes."""
+    result = VectorOf(first.element, 2 * first.lanes, first.shape)
+    return each(result, (first, second), lambda b, x, y: shuffle(b, x, y, range(result.lanes)))
+
+
 def _per_group(values: VectorOf, size: Any, combine: Callable[..., Any]) -> Definition:
     def emit(builder: ir.IRBuilder, x: Any, _: Any) -> Any:
         width = literal(size) // 2

@@ -90,17 +90,18 @@ def swapped_in(optimizer: Any) -> Iterator[None]:
     averages = {param: average for param, average in averages.items() if average is not None}
     live = {param: shards.local(param).detach().clone() for param in averages}
 
-    def put(weights: dict[Tensor, Any], depth: int) -> None:
+    def put(weights: dict[Tensor, Any]) -> None:
         with uninterrupted(), torch.no_grad():
             if any(map(shards.placement, weights)):
                 shards.drop_gathered_copies()
-            optimizer._swaps += depth
             for param, values in weights.items():
                 shards.local(param).detach().copy_(shards.local(values))
             increment_version(list(weights))
 
     try:
-        put(averages, 1)
+        optimizer._swaps.append(live)
+        put(averages)
         yield
     finally:
-        put(live, -1)
+        put(live)
+        optimizer._swaps.pop()

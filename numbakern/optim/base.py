@@ -1,6 +1,7 @@
 """What all the fused optimizers share: the step, and saving and loading."""
 
 import inspect
+import math
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
@@ -67,7 +68,7 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
     _shard_group: Any
     _plan: Plan | None
     _in_backward: Any  # the handle of step_in_backward
-    _swaps: int  # how many `averaged()` blocks are open
+    _swaps: list[Any]  # the live weights, for each `averaged()` block that is open
     _new_averages: int  # made since the last step ended
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -93,7 +94,7 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
 
     def _fill_in_attributes(self) -> None:
         fresh = dict.fromkeys(("grad_norm", "_shard_group", "_plan", "_in_backward"))
-        for name, value in (fresh | {"_swaps": 0, "_new_averages": 0}).items():
+        for name, value in (fresh | {"_swaps": [], "_new_averages": 0}).items():
             vars(self).setdefault(name, value)
         vars(self).setdefault("_rule", self._new_rule())
 
@@ -215,7 +216,8 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
             return None
         if guard.max_grad_norm is None:
             return 1.0
-        return min(guard.max_grad_norm / (norm + 1e-6), 1.0)  # NaN stays, as in torch
+        # NaN stays, as in torch, but not its low bits, which rounding could carry into the sign.
+        return math.nan if math.isnan(norm) else min(guard.max_grad_norm / (norm + 1e-6), 1.0)
 
     def _carry_out(self, plan: Plan, clip: float, done: Container[int]) -> None:
         # Whatever can fail comes first: reading hyperparameters, and torch's update.

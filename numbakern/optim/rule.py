@@ -60,6 +60,11 @@ class Rule:
                 return choice, numbers
         function = self.sparse if is_sparse and self.sparse else self.dense
         choice = _Choice(trace(function, options.DEFAULTS | group, is_reserved))
+        if is_sparse and set(choice.update.slots) != set(slots := self.update(group).slots):
+            raise TypeError(
+                f"{self.name}'s sparse_rule has the slots {choice.update.slots}, but its rule has "
+                f"{slots}; give both the same, since they share a state"
+            )
         numbers = list(map(float, given(group, choice.trace.sources)))
         self._choices[is_sparse].append(choice)
         return choice, numbers

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..optim import FusedAdagrad, FusedAdamW, FusedSGD
 from ..optim.reference import Reference
+from ..optim.state.pages import on_large_pages
 from . import probes
 from .timing import LIMIT, OURS, Contender, relative_error
 
@@ -58,7 +59,10 @@ def limits(params: list[Tensor], slots: int) -> Entrants:
 
     @cache
     def buffers() -> list[list[Any]]:
-        return [[p.grad, *(torch.ones_like(p) for _ in range(1 + slots))] for p in params]
+        return [
+            [p.grad, *(on_large_pages(torch.empty_like(p)).fill_(1) for _ in range(1 + slots))]
+            for p in params
+        ]
 
     def limit(ahead: int) -> Contender:
         run = probes.rewriter(buffers(), ahead)

@@ -83,6 +83,16 @@ def test_any_nan_stays_nan(option):
     assert param.isnan().all()
 
 
+@pytest.mark.parametrize("clip", [None, 1.0])
+def test_any_nan_stays_nan_in_plain_bfloat16(clip):
+    narrow, wide = parameter(64, dtype=BF16), parameter(1)
+    wide.grad = torch.tensor([0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
+    if not clip:
+        narrow.grad = torch.tensor([0x7FFF, -1] * 32, dtype=torch.int16).view(BF16)
+    FusedAdam([narrow, wide], max_grad_norm=clip).step()
+    assert narrow.isnan().all()
+
+
 def test_noise_depends_on_seed_and_parameter_and_not_on_torchs_generator():
     def run(seed):
         params = [parameter(500, dtype=BF16, value=1.0, grad=1.0) for _ in range(2)]

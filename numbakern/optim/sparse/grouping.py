@@ -130,27 +130,25 @@ def group(job: GroupJob, task: int) -> None:
     for chunk in range(parts):
         at = room.shares + (chunk * (parts + 1) + bucket)
         first, count = first + at[0], count + at[1] - at[0]
-    rows, ends, cells, size = (
-        room.rows + first,
-        room.ends + first,
-        room.hashed + 3 * first,
-        2 * count,
-    )
+    rows, ends = room.rows + first, room.ends + first
+    cells, size = room.hashed + 3 * first, 2 * count
     for cell in range(size):
-        cells[cell] = -1
+        cells[cell] = count  # empty
 
     found, place_of = 0, cells + size
     for chunk in range(parts):
         for i in _share(lookups, chunk, bucket):
             row = lookups.indices[room.by_bucket[i]]
             cell = (row * _GOLDEN >> 28 & 0xFFFFFFF) * size >> 28  # bits that chose no bucket
-            while cells[cell] >= 0 and rows[cells[cell]] != row:
+            # An empty cell leads to the next free place, which holds this row already. So there is
+            # no branch on whether a row is new, which no CPU could predict.
+            rows[found], ends[found] = row, 0
+            while rows[min(cells[cell], found)] != row:
                 cell = cell + 1 if cell + 1 < size else 0
-            if cells[cell] < 0:
-                cells[cell], rows[found], ends[found] = found, row, 0
-                found += 1
-            ends[cells[cell]] += 1
-            place_of[0] = cells[cell]
+            place = min(cells[cell], found)
+            cells[cell] = place_of[0] = place
+            ends[place] += 1
+            found += place == found
             place_of = place_of + 1
 
     so_far, place_of = 0, cells + size

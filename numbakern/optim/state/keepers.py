@@ -24,10 +24,13 @@ from ...codegen import (
     Pointer,
     Vector,
     convert,
+    end_to_end,
     fill,
     inline,
     lane_numbers,
     load,
+    pointer,
+    rearranged,
     reinterpret,
     round_to,
     store,
@@ -38,6 +41,9 @@ from ...codegen import (
 WIDTH = 2 * LANES
 _NAN_BITS = 0x7FC00000  # adding to any other NaN could carry into the sign, and make it a zero
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: consecutive multiples lie far apart
+_UPPER_HALF = -1 << 16
+
+_first_half, _second_half = rearranged(range(LANES)), rearranged(range(LANES, WIDTH))
 
 
 @inline
@@ -83,6 +89,22 @@ def _write_stochastic(
 
 
 @inline
+def _read_pairs(values: Pointer, extra: Pointer, count: int) -> Vector:
+    """The even elements and then the odd ones, which takes no shuffle."""
+    pairs = reinterpret(load(pointer(values, INT16), count, WIDTH), INT32)
+    return reinterpret(end_to_end(pairs << 16, pairs & _UPPER_HALF), FLOAT32)
+
+
+@inline
+def _write_pairs(values: Pointer, extra: Pointer, x: Vector, count: int, noise: Vector) -> None:
+    # Rounding cannot spoil a NaN here: one that is made of bfloat16 numbers has no low bits.
+    bits = reinterpret(x, INT32)
+    bits += 0x7FFF + (bits >> 16 & 1)
+    pairs = _first_half(bits) >> 16 | _second_half(bits) & _UPPER_HALF
+    store(pointer(values, INT16), reinterpret(pairs, INT16), count)
+
+
+@inline
 def _read_split(values: Pointer, extra: Pointer, count: int) -> Vector:
     high, low = load(values, count, WIDTH), convert(load(extra, count, WIDTH), INT32)
     # No write leaves a negative remainder under a zero. One that the user zeroed would read as NaN.
@@ -119,6 +141,8 @@ class Keeper:
 
 
 NEAREST = Keeper("nearest", _read, _write_nearest)
+# In place of NEAREST, where all that a step reads and writes is bfloat16.
+PAIRS = Keeper("nearest, in pairs", _read_pairs, _write_pairs)
 STOCHASTIC = Keeper("stochastic", _read, _write_stochastic)  # bfloat16
 SPLIT_MASTER = Keeper("split master", _read_split, _write_split, INT16)  # bfloat16
 COPIED_MASTER = Keeper("copied master", _read_copy, _write_copy, FLOAT32)  # float16

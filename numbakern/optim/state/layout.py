@@ -15,6 +15,7 @@ from .codecs import BLOCKS, FLOATS, ROWS, Codec, as_codes, as_floats, has_codes
 from .keepers import COPIED_MASTER, NEAREST, SPLIT_MASTER, STOCHASTIC, Keeper
 from .keys import AVERAGE, LOW_BITS, MASTER_COPY, STEP
 from .masters import local_master, wide
+from .pages import on_large_pages
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MASTERS = {  # by the parameter's dtype: the keeper, and the key and dtype of what it stores
@@ -148,11 +149,12 @@ def _fits(value: Tensor, dtype: torch.dtype, param: Tensor, kept: Storage) -> bo
 
 def _empty(param: Tensor, shape: torch.Size, dtype: torch.dtype, kept: Storage) -> Tensor:
     if not kept.codec.has_rows:
-        return torch.empty_like(param, dtype=dtype)
+        on_large_pages(shards.local(new := torch.empty_like(param, dtype=dtype)))
+        return new
     shard = shards.local(param)
     rows = shard.shape[:1] if shards.placement(param) else shape[:1]
     size = shard.shape if shape == param.shape else (*rows, *shape[1:])
-    return shards.like(param, torch.empty(size, dtype=dtype, device=shard.device), shape)
+    return shards.like(param, on_large_pages(shard.new_empty(size, dtype=dtype)), shape)
 
 
 def slot_changes(

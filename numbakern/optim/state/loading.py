@@ -21,6 +21,7 @@ from .layout import (
     suits_kernel,
 )
 from .masters import wide
+from .pages import on_large_pages
 
 
 def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[Group]:
@@ -84,7 +85,8 @@ def _copied(value: Tensor, dtype: torch.dtype, param: Tensor) -> Tensor:
         and not value.is_sparse
         and shards.placement(value) == shards.placement(param)
     ):
-        return torch.empty_like(param, dtype=dtype).copy_(value)
+        on_large_pages(shards.local(new := torch.empty_like(param, dtype=dtype)))
+        return new.copy_(value)
     return value.to(param.device, dtype, copy=True)
 
 

@@ -19,7 +19,7 @@ from ..rule import Rule
 from ..sparse import gradients
 from ..state.blocks import rows_and_width
 from ..state.codecs import BLOCKS, ROWS
-from ..state.keepers import NEAREST
+from ..state.keepers import NEAREST, PAIRS
 from ..state.keys import AVERAGE, STEP
 from ..state.layout import (
     KERNEL_DTYPES,
@@ -114,6 +114,11 @@ def variant(
     averages: bool = False,
     is_sparse: bool = False,
 ) -> Variant:
+    is_plain_bfloat16 = (
+        param is grad is kept.slot_dtype is torch.bfloat16 and not kept.is_stochastic
+    )
+    if is_plain_bfloat16 and update.slots and not (kept.master_key or averages or is_sparse):
+        kept = kept._replace(param_keeper=PAIRS, slot_keeper=PAIRS)
     return Variant(
         update=update,
         param=FORMATS[param],

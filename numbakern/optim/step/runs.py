@@ -15,6 +15,7 @@ from ...codegen import (
     FLOAT64,
     INT8,
     Format,
+    Formula,
     Integers,
     Pointer,
     Singles,
@@ -37,7 +38,7 @@ from ...codegen import (
 )
 from ..state.blocks import BLOCK, in_every_lane, read_codes, scale_of, write_codes
 from ..state.codecs import BLOCKS, FLOATS, ROWS, Codec
-from ..state.keepers import WIDTH, Keeper, noise_at, noise_key
+from ..state.keepers import NEAREST, PAIRS, WIDTH, Keeper, noise_at, noise_key
 from ..tracing.trace import Update
 
 AHEAD = 512  # elements to prefetch by: far enough to cover the latency of memory
@@ -127,6 +128,7 @@ def _shared(variant: Variant) -> _Shared:
     param_format, master_format = variant.param, variant.param_keeper.extra
     read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
     average_format, maths, slots = variant.average, variant.maths, variant.slots
+    read_grads = (PAIRS if variant.param_keeper is PAIRS else NEAREST).read
     is_streaming = not variant.is_sparse
 
     @inline
@@ -141,7 +143,7 @@ def _shared(variant: Variant) -> _Shared:
         fetch(param)
         fetch(master)
         fetch(grads + i)
-        g = convert(load(grads + i, n, WIDTH), maths) * now.grad_scale
+        g = convert(read_grads(grads + i, grads, n), maths) * now.grad_scale
         return read_param(param, master, n), g
 
     @inline
@@ -168,7 +170,7 @@ def _shared(variant: Variant) -> _Shared:
 def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
     fetch, read, write, noise = _shared(variant)
     rule, slots_of = evaluator(variant.update.elements), addresses_of(variant, variant.slot)
-    keep, maths = variant.slot_keeper.write, variant.maths
+    read_slots, keep, maths = variant.slot_keeper.read, variant.slot_keeper.write, variant.maths
 
     @inline
     def boundary(entry: Entry, element: int) -> int:
@@ -178,7 +180,7 @@ def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
     def update_vector(entry: Entry, at: Pointer, grads: Pointer, i: int, n: int, now: Now) -> None:
         fetch(at)
         p, g = read(entry, grads, i, n, now)
-        p, slots = rule((now.constants, p, g, convert(load(at, n, WIDTH), maths)))
+        p, slots = rule((now.constants, p, g, convert(read_slots(at, at, n), maths)))
         keep(at, at, slots, n, noise(entry, i, now))
         write(entry, i, n, p, now)  # last, as it waits longest for a root
 
@@ -194,9 +196,24 @@ def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
     return boundary, update_run
 
 
+def _unflushed(formula: Formula) -> Formula:
+    """No code stands for a denormal, so a slot need not be rid of them first."""
+
+    def unflushed(number: int) -> int:
+        term = formula.terms[number]
+        return term.operands[0] if term.operation == "without_denormals" else number
+
+    weights, slots = formula.results
+    return formula._replace(results=(weights, tuple(map(unflushed, slots))))
+
+
 def _in_blocks(variant: Variant) -> tuple[Inline, Inline]:
     fetch, read, write, noise = _shared(variant)
-    rule, maths, slots = evaluator(variant.update.elements), variant.maths, variant.slots
+    rule, maths, slots = (
+        evaluator(_unflushed(variant.update.elements)),
+        variant.maths,
+        variant.slots,
+    )
     codes_of, scales_of = addresses_of(variant, INT8), addresses_of(variant, BFLOAT16, 1)
     room = slots * BLOCK
 

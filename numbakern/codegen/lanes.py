@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from ._compat import cgutils
-from .datatypes import Definition, VectorOf, each, shuffle
+from .datatypes import Definition, VectorOf, call, each, shuffle, spread, suffix
 from .vectors import literal, operation
 
 
@@ -22,6 +22,13 @@ def rearranged(lanes: Iterable[int]) -> Callable[..., Any]:
         return each(result, (values,), lambda builder, x: shuffle(builder, x, x, order))
 
     return rearrange
+
+
+@operation
+def end_to_end(_: Any, first: VectorOf, second: VectorOf) -> Definition:
+    """Two vectors as one of twice the lanes."""
+    result = VectorOf(first.element, 2 * first.lanes, first.shape)
+    return each(result, (first, second), lambda b, x, y: shuffle(b, x, y, range(result.lanes)))
 
 
 def _per_group(values: VectorOf, size: Any, combine: Callable[..., Any]) -> Definition:
@@ -47,6 +54,18 @@ def group_sums(_: Any, values: VectorOf, size: Any) -> Definition:
 def group_maxima(_: Any, values: VectorOf, size: Any) -> Definition:
     """The largest of each `size` neighbouring integers."""
     return _per_group(values, size, lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y))
+
+
+@operation
+def largest(_: Any, values: VectorOf) -> Definition:
+    """The largest of each vector's integers, as a vector of one lane."""
+    result = VectorOf(values.element, 1, values.shape)
+
+    def emit(builder: ir.IRBuilder, x: Any) -> Any:
+        top = call(builder, f"llvm.vector.reduce.smax.{suffix(x.type)}", x.type.element, x)
+        return spread(builder, top, result.cell)
+
+    return each(result, (values,), emit)
 
 
 @operation

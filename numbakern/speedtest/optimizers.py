@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..optim import FusedAdagrad, FusedAdamW, FusedSGD
 from ..optim.reference import Reference
+from ..optim.state.pages import on_large_pages
 from . import probes
 from .timing import LIMIT, OURS, Contender, relative_error
 
@@ -53,6 +54,23 @@ def stepping(
     return Contender(lambda _: step(), error)
 
 
+def limits(params: list[Tensor], slots: int) -> Entrants:
+    """Loops that read the gradients, and rewrite as much as the weights and this many slots."""
+
+    @cache
+    def buffers() -> list[list[Any]]:
+        return [
+            [p.grad, *(on_large_pages(torch.empty_like(p)).fill_(1) for _ in range(1 + slots))]
+            for p in params
+        ]
+
+    def limit(ahead: int) -> Contender:
+        run = probes.rewriter(buffers(), ahead)
+        return Contender(lambda _: run())
+
+    return {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
+
+
 def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = True) -> Entrants:
     """They share the parameters and gradients, so that the largest cases fit in memory."""
     ours, arguments, moments = RULES[rule]
@@ -60,18 +78,10 @@ def entrants(params: list[Tensor], rule: str = "AdamW", default_loop: bool = Tru
     def build(kind: Any, **options: Any) -> Contender:
         return stepping(kind(params, **arguments, **options).step, params, rule)
 
-    @cache
-    def buffers() -> list[list[Any]]:
-        return [[p.grad, *(torch.ones_like(p) for _ in range(1 + moments))] for p in params]
-
-    def limit(ahead: int) -> Contender:
-        run = probes.rewriter(buffers(), ahead)
-        return Contender(lambda _: run())
-
     found: Entrants = {
         OURS: partial(build, ours),
         "torch fused": partial(build, ours._torch_class, fused=True),
     }
     if default_loop:
         found["torch default"] = partial(build, ours._torch_class)
-    return found | {f"{LIMIT} prefetching {ahead}": partial(limit, ahead) for ahead in (0, 1024)}
+    return found | limits(params, moments)

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD, fuse
+from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedRMSprop, FusedSGD, fuse
 from tests.support import parameter, torch_writes, train, twins
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad])
+@pytest.mark.parametrize("kind", [FusedAdam, FusedAdamW, FusedSGD, FusedAdagrad, FusedRMSprop])
 def test_state_hooks_and_an_earlier_scheduler_carry_on(kind):
     params, calls = [parameter(70)], []
     copies = twins(params)
@@ -43,7 +43,7 @@ def test_through_accelerates_wrapper_and_with_options():
     assert wrapped.optimizer.grad_norm == 2
 
 
-@pytest.mark.parametrize("kind", [torch.optim.RMSprop, type("Mine", (torch.optim.Adam,), {})])
+@pytest.mark.parametrize("kind", [torch.optim.Adadelta, type("Mine", (torch.optim.Adam,), {})])
 def test_other_optimizers_are_refused(kind):
     with pytest.raises(TypeError, match=f"cannot fuse {kind.__name__}"):
         fuse(kind([parameter(1)]))

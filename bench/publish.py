@@ -1,13 +1,15 @@
-"""Write docs/results.md and the plots from bench/results.json.
+"""Write docs/results.md, the plots and the README's figures from bench/results.json.
 
 python -m bench.publish
 """
 
 import json
-from collections.abc import Iterable
+import re
 from itertools import groupby
 from pathlib import Path
 
+from bench import headlines
+from bench.headlines import table
 from bench.targets import targets
 from numbakern.speedtest import report
 from numbakern.speedtest.layers import SHAPES
@@ -16,11 +18,6 @@ from numbakern.speedtest.timing import LIMIT, OURS, Result
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = RESULTS.parent.parent / "docs"
-
-
-def _table(rows: Iterable[Iterable[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
 
 
 def _cell(result: Result | None) -> str:
@@ -55,7 +52,7 @@ def _suite_table(results: list[Result]) -> str:
             strict=True,
         ):
             row.append(text)
-    return _table(rows)
+    return table(rows)
 
 
 def _targets_table(results: list[Result]) -> str:
@@ -68,25 +65,32 @@ def _targets_table(results: list[Result]) -> str:
             else (f"{target.value:.3g}", "met" if target.is_met else "**short**")
         )
         rows.append([target.work, target.measure, goal, *outcome])
-    return _table(rows)
+    return table(rows)
 
 
-def _behind_tables(results: list[Result]) -> tuple[str, str]:
-    """The cases in which a peer beats our default set-up, and those far from the limit."""
-    peers = [["Work", "Fastest peer", "Our speed over its"]]
-    limits = [["Work", "Share of the limit"]]
+def _behind_peers(results: list[Result]) -> str:
+    rows = [
+        [f"{suite}: {case}", peer.contender + f" ({peer.note})" * bool(peer.note), f"{ratio:.3f}"]
+        for (suite, case), (ratio, peer) in headlines.leads(results).items()
+        if ratio < 1
+    ]
+    return table([["Work", "Fastest peer", "Our speed over its"], *rows])
+
+
+def _behind_limit(results: list[Result]) -> str:
+    rows = [["Work", "Share of the limit"]]
     for (suite, case), group in groupby(results, lambda r: (r.suite, r.case)):
-        timed = {r.contender: r for r in group if r.seconds}
-        if OURS not in timed:
-            continue
-        ratios = {name: r.seconds / timed[OURS].seconds for name, r in timed.items()}
-        rivals = [name for name in timed if not name.startswith((OURS, LIMIT, "plain", "normal"))]
-        if rivals and ratios[best := min(rivals, key=ratios.get)] < 1:
-            name = f"{best} ({note})" if (note := timed[best].note) else best
-            peers.append([f"{suite}: {case}", name, f"{ratios[best]:.3f}"])
-        if ratios.get(LIMIT, 1) < 0.9:
-            limits.append([f"{suite}: {case}", f"{ratios[LIMIT]:.1%}"])
-    return _table(peers), _table(limits)
+        times = {r.contender: r.seconds for r in group if r.seconds}
+        if {OURS, LIMIT} <= times.keys() and (share := times[LIMIT] / times[OURS]) < 0.9:
+            rows.append([f"{suite}: {case}", f"{share:.1%}"])
+    return table(rows)
+
+
+def _put_in_readme(*tables: str) -> None:
+    """Each in place of what lies between a pair of markers."""
+    readme, new = DOCS.parent / "README.md", iter(tables)
+    marked = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    readme.write_text(marked.sub(lambda _: next(new) + "\n", readme.read_text()))
 
 
 def _plot_losses_and_errors(results: list[Result], title: str) -> None:
@@ -137,26 +141,35 @@ def main() -> None:
     machines = {row["suite"]: s["machine"] for s in sections.values() for row in s["results"]}
     title = _title(machines[BY_SIZE])
     numbers = {text: n for n, text in enumerate(dict.fromkeys(map(_set_up, machines.values())), 1)}
-    behind_peers, behind_limit = _behind_tables(results)
+    by_depth = [f"Granite {kind}, tokens/s" for kind in headlines.FILES]
+    figures = headlines.models(results), headlines.others(results)
     parts = [
         "# Results",
+        "![Tokens/s against the length of the context](depth.png)",
+        "Granite 1B-A400M: our speed over llama.cpp's at its best setting, on the same file.",
+        *figures,
         "`make bench` writes this page from `bench/results.json`. [Performance](performance.md) "
-        "has the method, and says what the figures mean. Each table names one of these set-ups:",
+        "has the method, and says what the figures mean. Each table below names its set-up:",
         "\n".join(f"{number}. {text}" for text, number in numbers.items()),
-        "## Targets",
-        _targets_table(results),
         "## Where a peer is ahead",
-        behind_peers,
-        "## Where we are under 90% of the limit",
-        behind_limit,
+        _behind_peers(results),
     ]
-    for suite in dict.fromkeys(result.suite for result in results):
-        table = _suite_table([r for r in results if r.suite == suite])
-        parts += [f"## {suite}", f"Set-up {numbers[_set_up(machines[suite])]}.", table]
+    for suite in dict.fromkeys([*by_depth, *(result.suite for result in results)]):
+        shown = _suite_table([r for r in results if r.suite == suite])
+        parts += [f"## {suite}", f"Set-up {numbers[_set_up(machines[suite])]}.", shown]
+    parts += ["## Where we are under 90% of the limit", _behind_limit(results)]
+    parts += ["## Targets", _targets_table(results)]
+    _put_in_readme(*figures)
+    report.plot_depths(DOCS / "depth.png", _title(machines[by_depth[0]]), results, by_depth)
     (DOCS / "results.md").write_text("\n\n".join(parts) + "\n")
     report.plot(DOCS / "optimizers.png", title, results, [BY_SIZE, BY_TENSORS])
-    report.plot(DOCS / "moe.png", title, results, [f"MoE {name}" for name in SHAPES])
-    _plot_losses_and_errors(results, title)
+    report.plot(
+        DOCS / "moe.png",
+        _title(machines["MoE Granite"]),
+        results,
+        [f"MoE {name}" for name in SHAPES],
+    )
+    _plot_losses_and_errors(results, _title(machines["MoE Qwen3"]))
 
 
 if __name__ == "__main__":

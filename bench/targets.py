@@ -241,6 +241,11 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
     for kind, ours in (("Q8_0", f"{OURS}, int8"), ("Q8_0", OURS), ("Q4_0", OURS), ("Q4_K_M", OURS)):
         for case, goal in goals.items():
             yield from find.against(f"Granite {kind}, tokens/s", case, goal, ours)
+    int8, native = f"{OURS}, int8", "all int8, bf16 around"
+    for case in ("prompt of 512", "prompt of 2048"):
+        yield from find.against("Granite Q8_0, tokens/s", case, {f"{int8} at 2a56b0e": 1.1}, int8)
+    ratio = find.ratio("Granite quality", "KL from fp32", native, ours=f"{native}, no decoder")
+    yield Target("Granite in int8", "KL over that without the decoder", ratio, 1, True)
     for suite in dict.fromkeys(r.suite for r in find.results if r.suite.startswith("Two layers")):
         for case in dict.fromkeys(r.case for r in find.results if r.suite == suite):
             if "gpt-fast" not in suite:
@@ -254,6 +259,22 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
             yield Target(f"Sampling, {result.case}", "ms", result.seconds * 1e3, 0.3, True)
 
 
+def finetuning_targets(find: Lookup) -> Iterator[Target]:
+    suite, peer = "Fine-tuning Granite", "PEFT bf16"
+    for kind in ("int8", "Q4_K_M"):
+        yield from find.against(
+            suite, "a step of 512 tokens", {"best peer": 1.3}, f"{OURS}, {kind}"
+        )
+        adapted = f"{OURS}, with the adapter"
+        yield from find.against("Granite with an adapter, tokens/s", kind, {OURS: 0.85}, adapted)
+    for table, case, kind, goal in (
+        ("peak memory, GB", "with checkpointing", "Q4_K_M", 0.5),
+        ("held-out loss", "after 100 steps", "int8", 1.02),
+    ):
+        ratio = find.ratio(f"{suite}, {table}", case, f"{OURS}, {kind}", ours=peer)
+        yield Target(f"{suite}, {kind}, {case}", f"{table} over {peer}'s", ratio, goal, True)
+
+
 def targets(results: list[Result]) -> list[Target]:
     find = Lookup(results)
     kinds = (
@@ -264,6 +285,7 @@ def targets(results: list[Result]) -> list[Target]:
         thread_targets,
         format_targets,
         decoder_targets,
+        finetuning_targets,
         model_targets,
     )
     return [target for kind in kinds for target in kind(find)]

@@ -1,6 +1,7 @@
 """What the commands that generate text read: a model with its adapter, and a tokenizer."""
 
 import argparse
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,11 @@ def tokenizer(arguments: argparse.Namespace) -> Any:
 def model(arguments: argparse.Namespace) -> Any:
     if (adapter := arguments.adapter) is not None:
         is_local = Path(adapter).exists() or adapter.startswith((".", "/"))
-        if is_local and not Path(adapter, "adapter_config.json").is_file():
-            raise FileNotFoundError(
-                f"--adapter {adapter} has no adapter_config.json; give the folder that PEFT saved"
-            )
+        for name in ("adapter_config.json", "adapter_model.*"):
+            if is_local and not any(Path(adapter).glob(name)):
+                raise FileNotFoundError(
+                    f"--adapter {adapter} has no {name}; give the folder that PEFT saved"
+                )
         try:
             from peft import PeftModel
         except ModuleNotFoundError as error:
@@ -59,8 +61,10 @@ def model(arguments: argparse.Namespace) -> Any:
     base = models.load(arguments, arguments.dtype)
     if adapter is None:
         return base
+    from safetensors import SafetensorError
+
     try:
-        return PeftModel.from_pretrained(base, adapter)
-    except (ValueError, RuntimeError) as error:
-        reason = " ".join(str(error).splitlines()[:2])  # torch lists every tensor
+        return PeftModel.from_pretrained(base, adapter, strict_adapter_check="error")
+    except (ValueError, RuntimeError, SafetensorError) as error:
+        reason = textwrap.shorten(str(error), 300)  # torch and PEFT list every tensor
         raise ValueError(f"cannot use --adapter {adapter} on this model: {reason}") from error

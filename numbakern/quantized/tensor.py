@@ -310,5 +310,10 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _rebuild(format: str, tensors: Any, fields: dict[str, Any], is_parameter: bool) -> Tensor:
-    weight = QuantizedWeight._of(Stored(format_named(format), *tensors), **fields)
+    """Through the constructor's checks, since `torch.load` trusts it with any file."""
+    is_transposed = fields.pop("is_transposed")
+    weight = QuantizedWeight(format, *tensors[:2], **fields).replace(is_transposed=is_transposed)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([_rebuild])

@@ -56,6 +56,7 @@ LORA = {
     "own biases": {"bias": "lora_only"},
     "dora": {"use_dora": True},
     "alora": {"alora_invocation_tokens": TOKENS[0, 3:5].tolist(), **CAUSAL},
+    "qalora": {"use_qalora": True},
     "velora": {"velora_config": {}},
     "monteclora": {"monteclora_config": lora.MontecloraConfig()},
     "kasa": {"kasa_config": lora.KasaConfig()},

@@ -7,8 +7,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification
 
 from numbakern import Int8Linear
+from numbakern.cli import main
 from numbakern.integrations.transformers import quantize_model
-from tests.finetuning.pairs import trainable
+from tests.finetuning.pairs import FORMS, error, logits, pair, trainable
+from tests.tiny_gguf import tiny_gguf
 from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_config, tiny_model
 
 
@@ -104,3 +106,53 @@ def test_quantize_model_leaves_adapters_float_and_trainable(options, is_wrapped)
     assert distance(outputs(model, routing).flatten(), original.flatten()) < 0.06
     trained(model)
     assert all(model.get_parameter(name).grad is not None for name in before)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_peft_counts_the_float_models_parameters(form, tmp_path):
+    ours, theirs = map(adapted, pair(form, tmp_path, "granitemoe"))
+    assert ours.get_nb_trainable_parameters() == theirs.get_nb_trainable_parameters()
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["lm_head", "experts"]}, {"trainable_token_indices": [3]}]
+)
+def test_what_thaws_is_not_lost_to_low_cpu_mem_usage(options, form, tmp_path):
+    ours, theirs = pair(form, tmp_path, "mixtral")
+    (theirs := trained(adapted(theirs, **options))).save_pretrained(tmp_path / "adapter")
+    ours = peft.PeftModel.from_pretrained(ours, tmp_path / "adapter", low_cpu_mem_usage=True)
+    assert error(logits(ours), logits(theirs)) < 5e-4
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_way_of_saving_puts_frozen_weights_into_an_adapters_file(form, tmp_path):
+    model, _ = pair(form, tmp_path)
+    model.add_adapter(peft.LoraConfig(target_modules=["lm_head"]))
+    model.save_pretrained(tmp_path / "a")
+    adapted(pair(form, tmp_path)[0]).save_pretrained(tmp_path / "b", save_embedding_layers=True)
+    for name in "ab":
+        keys = load_file(tmp_path / name / "adapter_model.safetensors")
+        assert keys
+        assert all("lora_" in key or key.endswith("embed_tokens.weight") for key in keys)
+
+
+@pytest.mark.parametrize(
+    ("layers", "content", "cause"),
+    [
+        (1, None, "missing adapter keys"),
+        (3, None, "unexpected adapter keys"),
+        (2, b"junk", "cannot use --adapter"),
+        (2, b"", "has no adapter_model"),
+    ],
+)
+def test_a_command_refuses_an_adapter_that_does_not_fit(layers, content, cause, tmp_path, capsys):
+    adapted(pair("int8", tmp_path, num_hidden_layers=layers)[1]).save_pretrained(tmp_path)
+    if content is not None:
+        (file := tmp_path / "adapter_model.safetensors").unlink()
+        if content:
+            file.write_bytes(content)
+    model = tiny_gguf(tmp_path / "model.gguf", types="Q8_0")
+    assert main(["generate", str(model), "--prompt", "a", "--adapter", str(tmp_path)]) == 1
+    assert cause in capsys.readouterr().err

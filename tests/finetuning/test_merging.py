@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import numbakern
 from numbakern.integrations.transformers import floats
@@ -103,3 +104,24 @@ def test_conv1d_layers_merge(tmp_path):
     )
     expected = logits(model)
     assert error(logits(model.merge_and_unload()), expected) < ROUNDING
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_dequantize_keeps_what_was_merged_into_a_tied_head(form, tmp_path):
+    base, _ = pair(form, tmp_path, tie_word_embeddings=True)
+    model = adapt(base, init_lora_weights=False, target_modules=["lm_head"])
+    expected = logits(model)
+    model.merge_adapter()
+    model.dequantize()
+    assert error(logits(model), expected) < ROUNDING
+
+
+@pytest.mark.parametrize("method", ["merge_and_unload", "dequantize"])
+def test_the_decoder_keeps_no_replaced_weight(method, tmp_path):
+    model = adapt(pair("int8", tmp_path, "mixtral")[0], **ON_ALL).eval()
+    logits(model)
+    held = model.model.model.layers[0].mlp.experts.get_base_layer().int8
+    codes = StorageWeakRef(held.w2.untyped_storage())
+    del held
+    getattr(model, method)()
+    assert codes.expired()

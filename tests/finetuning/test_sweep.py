@@ -40,7 +40,9 @@ def test_training_saving_and_merging(name, is_tied, form, tmp_path):
         for base in build():
             if name == "resized":
                 base.resize_token_embeddings(expected.shape[-1])
-            again = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+            again = peft.PeftModel.from_pretrained(
+                base, tmp_path / "adapter", strict_adapter_check="error"
+            )
             assert error(logits(again), expected) < bound
     if name not in NOT_MERGED:
         if is_tied and name == "both ends":  # PEFT adds to the shared weight twice

@@ -13,6 +13,7 @@ from tests.tiny_gguf import original
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CLOSE = 5e-4
+ON_Q = {"target_modules": ["q_proj"]}
 
 
 def each_parameter(model):
@@ -103,3 +104,22 @@ def test_a_bfloat16_model_is_prepared_for_k_bit_training(tmp_path):
         assert {param.dtype for param in model.parameters()} == {torch.float32}
         assert floats.is_quantized(model.lm_head)
         assert error(logits(model), expected) < 0.02
+
+
+@pytest.mark.parametrize("name", ["lm_head", "experts"])
+def test_what_thaws_after_k_bit_preparation_is_float32_too(name):
+    model = quantize_model(original("mixtral").bfloat16())
+    model = adapt(peft.prepare_model_for_kbit_training(model), modules_to_save=[name], **ON_Q)
+    assert {param.dtype for param in model.parameters()} == {torch.float32}
+    first, *_, last = losses(model)
+    assert last < first
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("end", ["lm_head", "embed_tokens"])
+def test_dequantize_ties_a_head_again_under_an_adapter(end, form, tmp_path):
+    bases = pair(form, tmp_path, tie_word_embeddings=True)
+    ours, theirs = (adapt(base, target_modules=[end], init_lora_weights=False) for base in bases)
+    ours.dequantize()
+    assert ours.lm_head.weight is ours.get_input_embeddings().weight
+    assert error(logits(ours), logits(theirs)) < CLOSE

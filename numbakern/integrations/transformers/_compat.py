@@ -115,6 +115,10 @@ def save_names_as_they_are(model: Any) -> None:
     model._weight_conversions = []
 
 
+def saves_only_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
 def mark_float(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
@@ -142,11 +146,20 @@ def untie(model: Any, key: str) -> list[Tie]:
     return removed
 
 
+def _within_adapters(module: Any) -> Any:
+    inner = getattr(module, "base_layer", getattr(module, "original_module", None))
+    return module if inner is None else _within_adapters(inner)
+
+
 def retie(model: Any, ties: Iterable[Tie]) -> None:
+    """`tie_weights` cannot see into PEFT's layers. A head with a merged adapter stays apart."""
     for tie in ties:
         module = model.get_submodule(tie.module)
-        setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
-        model.tie_weights()
+        (target, _, key), (source, _, name) = tie.target.rpartition("."), tie.source.rpartition(".")
+        if not getattr(head := module.get_submodule(target), "merged", False):
+            setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
+            weight = getattr(_within_adapters(module.get_submodule(source)), name)
+            setattr(_within_adapters(head), key, weight)
 
 
 def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bool:
@@ -179,3 +192,20 @@ def hide_from_data_parallel(names_in: Callable[[Any], list[str]]) -> None:
             return names
 
     transformers.PreTrainedModel._ddp_params_and_buffers_to_ignore = Names()
+
+
+def pickle_accelerator_state_if(is_needed: Callable[[dict[str, Any]], bool]) -> None:
+    """`Accelerator.save_state` then writes no safetensors. `load_state` finds either kind."""
+    try:
+        from accelerate import accelerator
+
+        own = accelerator.save_accelerator_state
+    except (ImportError, AttributeError):
+        return
+
+    def save(folder: Any, model_states: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_needed, model_states)):
+            kwargs["safe_serialization"] = False
+        return own(folder, model_states, *args, **kwargs)
+
+    accelerator.save_accelerator_state = save

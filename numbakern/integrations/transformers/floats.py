@@ -8,6 +8,7 @@ from torch import nn
 
 from ...quantized.tensor import QuantizedWeight
 from ...runtime._compat import BUFFERS, PARAMETERS
+from ..native import STATE
 from . import _compat, experts
 from .linear import Int8Dense
 
@@ -28,6 +29,30 @@ def is_quantized(module: nn.Module) -> bool:
 
 def holds_quantized(module: nn.Module) -> bool:
     return any(map(is_quantized, module.modules()))
+
+
+def count_hidden(model: nn.Module) -> int:
+    """The float model's parameters that `parameters()` does not meet."""
+    count = 0
+    for module in model.modules():
+        if isinstance(module, Int8Dense) and not module.ties:
+            count += module.codes.numel()
+        elif experts.is_installed(module):
+            count += sum(tensor.numel() for tensor in experts.stand_ins(module).values())
+    return count
+
+
+def follow_dtype(model: nn.Module) -> None:
+    """A loop that has cast all parameters has missed the weights that are not among them."""
+    dtypes = {param.dtype for param in model.parameters() if param.is_floating_point()}
+    if len(dtypes) != 1:
+        return
+    (dtype,) = dtypes
+    for module in model.modules():
+        if isinstance(module, Int8Dense):
+            module.weight_dtype = dtype
+        elif experts.is_installed(module):
+            vars(module).update({k: v.to(dtype) for k, v in experts.stand_ins(module).items()})
 
 
 def _expanded(weight: Any, dtype: torch.dtype | None, trains: bool) -> Any:
@@ -66,7 +91,15 @@ def thaw_embeddings(model: Any, untied_head: bool = False) -> None:
     _compat.retie(model, ties)
 
 
+def forget_decoder(model: nn.Module) -> None:
+    """It would keep each replaced weight in memory until the model's next call."""
+    for module in model.modules():
+        if STATE in vars(module):
+            vars(module)[STATE] = copy.copy(vars(module)[STATE])
+
+
 def restore_model(model: Any, dtype: torch.dtype) -> None:
+    forget_decoder(model)
     ties = [tie for layer in model.modules() if isinstance(layer, Int8Dense) for tie in layer.ties]
     if dtype != model.dtype:
         nn.Module.to(model, dtype)  # transformers' own refuses for as long as it is quantised

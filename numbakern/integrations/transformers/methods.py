@@ -1,4 +1,4 @@
-"""Methods of transformers and torch that look for parameters, and would pass over codes in silence.
+"""Methods of transformers, accelerate and torch that would miss or mishandle quantised weights.
 
 None has a hook, so they are wrapped here. They behave as before for a float model.
 """
@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 
 from ...quantized.tensor import QuantizedWeight
 from . import _compat, experts, floats
-from .linear import Int8Dense
 
 _count = PreTrainedModel.num_parameters
 _resize = PreTrainedModel.resize_token_embeddings
@@ -20,17 +19,9 @@ _set_requires_grad = nn.Module.requires_grad_
 _PEFT_PREFIXES = ("", "base_model.", "base_model.model.")
 
 
-def _hidden_parameters(module: nn.Module) -> int:
-    if isinstance(module, Int8Dense):
-        return 0 if module.ties else module.codes.numel()
-    if experts.is_installed(module):
-        return sum(tensor.numel() for tensor in experts.stand_ins(module).values())
-    return 0
-
-
 @wraps(_count)
 def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-    frozen = 0 if only_trainable else sum(map(_hidden_parameters, self.modules()))
+    frozen = 0 if only_trainable else floats.count_hidden(self)
     return _count(self, only_trainable, *args, **kwargs) + frozen
 
 
@@ -50,6 +41,7 @@ def requires_grad_(self: nn.Module, requires_grad: bool = True) -> Any:
     if not requires_grad or not floats.holds_quantized(self):
         return _set_requires_grad(self, requires_grad)
     if not any(isinstance(module, PreTrainedModel) for module in self.modules()):
+        floats.follow_dtype(self)
         for param in self.parameters():  # in place, so that what is tied to it follows
             param.requires_grad_()
         return _set_requires_grad(floats.thaw(self))
@@ -88,8 +80,13 @@ def _never_broadcast(model: Any) -> list[str]:
     return [prefix + name for prefix in _PEFT_PREFIXES for name in names]
 
 
+def _is_beyond_safetensors(state: dict[str, Any]) -> bool:
+    return any(isinstance(tensor, QuantizedWeight) for tensor in state.values())
+
+
 PreTrainedModel.num_parameters = num_parameters
 PreTrainedModel.resize_token_embeddings = resize_token_embeddings
 nn.Module.requires_grad_ = requires_grad_  # type: ignore[method-assign]
 _compat.before_loading_state(_thaw_for_loading)
 _compat.hide_from_data_parallel(_never_broadcast)
+_compat.pickle_accelerator_state_if(_is_beyond_safetensors)

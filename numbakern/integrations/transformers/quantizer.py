@@ -174,6 +174,8 @@ class Int8Quantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if _compat.saves_only_adapter(model):
+            return model.state_dict(), {}
         return formats.flattened(model) | checkpoint.tripwires(model), {}
 
 

@@ -33,7 +33,7 @@ def wrap(path: str, name: str, decorator: Decorator) -> None:
     if peft is None:
         return
     try:
-        owner = attrgetter(path)(peft)
+        owner = attrgetter(path)(peft) if path else peft
         setattr(owner, name, decorator(getattr(owner, name)))
     except AttributeError:
         _warn(f"{path}.{name}")
@@ -47,6 +47,16 @@ def wrap_in_every_layer(name: str, decorator: Decorator) -> None:
     for kind in _descendants(peft.tuners.tuners_utils.BaseTunerLayer) if peft else ():
         if name in vars(kind):
             setattr(kind, name, decorator(vars(kind)[name]))
+
+
+def with_real_parameters(function: Any) -> Any:
+    """`low_cpu_mem_usage` would send those that `function` makes to the meta device."""
+    try:
+        return peft.utils.integrations.skip_init_on_device(function)
+    except AttributeError:
+        if peft:
+            _warn("utils.integrations.skip_init_on_device")
+        return function
 
 
 def is_a(module: Any, kind: str) -> bool:

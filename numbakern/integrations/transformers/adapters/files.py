@@ -4,7 +4,7 @@ from functools import wraps
 from typing import Any
 
 from ....quantized.tensor import QuantizedWeight
-from ..floats import RESIZED
+from ..floats import RESIZED, holds_quantized
 
 
 def reading_codes(own: Any) -> Any:
@@ -30,13 +30,16 @@ def leaving_out_frozen(own: Any) -> Any:
 
     @wraps(own)
     def state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("save_embedding_layers") == "auto" and getattr(model, RESIZED, False):
+        if kwargs.get("save_embedding_layers", "auto") == "auto" and getattr(model, RESIZED, False):
             kwargs["save_embedding_layers"] = True
+        state = own(model, *args, **kwargs)
+        if not holds_quantized(model):
+            return state
         return {
             key: tensor
-            for key, tensor in own(model, *args, **kwargs).items()
+            for key, tensor in state.items()
             if not isinstance(tensor, QuantizedWeight)
-            and not key.endswith((".base_layer.codes", ".base_layer.scales"))
+            and key.removesuffix(".codes").removesuffix(".scales") + ".codes" not in state
         }
 
     return state_dict

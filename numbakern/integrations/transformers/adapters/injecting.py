@@ -16,6 +16,8 @@ from .experts import outline
 
 # The first takes no subclass of Linear, and the second writes to the weight in every call.
 _NEED_FLOATS = ("GLORA", "PACA")
+_thaw = _compat.with_real_parameters(floats.thaw)
+_thaw_embeddings = _compat.with_real_parameters(floats.thaw_embeddings)
 
 
 @contextmanager
@@ -46,12 +48,12 @@ def _thaw_what_is_trained_whole(model: Any, config: Any) -> None:
         else:
             keys = ["weight"] if floats.is_quantized(module) else []
         if any(f".{name}.{key}".replace(".base_layer", "").endswith(targets) for key in keys):
-            floats.thaw(module)
+            _thaw(module)
     follows_ties = config.peft_type == "TRAINABLE_TOKENS" or any(
         getattr(config, name, None) for name in ("trainable_token_indices", "ensure_weight_tying")
     )
     if follows_ties and hasattr(model, "get_input_embeddings"):
-        floats.thaw_embeddings(model)
+        _thaw_embeddings(model)
 
 
 def _thawing_to_write(create: Any) -> Any:
@@ -59,7 +61,7 @@ def _thawing_to_write(create: Any) -> Any:
 
     def create_or_thaw(config: Any, adapter: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         if config.peft_type in _NEED_FLOATS:
-            floats.thaw(target)
+            _thaw(target)
         random_state = torch.get_rng_state()
         try:
             return create(config, adapter, target, *args, **kwargs)
@@ -71,7 +73,7 @@ def _thawing_to_write(create: Any) -> Any:
             "memory of the float model's",
             stacklevel=2,
         )
-        floats.thaw(target)
+        _thaw(target)
         torch.set_rng_state(random_state)
         return create(config, adapter, target, *args, **kwargs)
 
@@ -85,7 +87,7 @@ def _thaw_copies(model: Any) -> None:
             if name in layer.adapter_layer_names and isinstance(child, nn.ModuleDict):
                 for adapter, copy in child.items():
                     if floats.holds_quantized(copy):
-                        floats.thaw(copy).requires_grad_(adapter in layer.active_adapters)
+                        _thaw(copy).requires_grad_(adapter in layer.active_adapters)
 
 
 def preparing(own: Any) -> Any:
@@ -93,6 +95,7 @@ def preparing(own: Any) -> Any:
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         if not floats.holds_quantized(model):
             return own(self, model, adapter_name, *args, **kwargs)
+        floats.follow_dtype(model)
         _thaw_what_is_trained_whole(model, self.peft_config[adapter_name])
         try:
             with _experts_as_parameters(model), _compat.each_replacement(self, _thawing_to_write):
@@ -113,7 +116,16 @@ def copying_floats(own: Any) -> Any:
     def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         result = own(self, adapter_name, *args, **kwargs)
         if floats.holds_quantized(saved := self.modules_to_save[adapter_name]):
-            floats.thaw(saved).requires_grad_(adapter_name == self.active_adapter)
+            _thaw(saved).requires_grad_(adapter_name == self.active_adapter)
         return result
 
     return update
+
+
+def counting_all(own: Any) -> Any:
+    @wraps(own)
+    def get_nb_trainable_parameters(self: Any) -> tuple[int, int]:
+        trainable, total = own(self)
+        return trainable, total + floats.count_hidden(self)
+
+    return get_nb_trainable_parameters

@@ -163,7 +163,8 @@ def keeping_ties(own: Any) -> Any:
 
     @wraps(own)
     def unload(self: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
-        config = getattr(model := self.model, "config", None)
+        floats.forget_decoder(model := self.model)
+        config = getattr(model, "config", None)
         if not (getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)):
             return own(self, merge, *args, **kwargs)
         ends = model.get_input_embeddings(), model.get_output_embeddings()

@@ -18,8 +18,10 @@ from . import shards
 from ._compat import is_fsdp1_parameter
 from .options import average_weight
 from .state.keys import AVERAGE
-from .state.masters import local_master
+from .state.masters import local_master, local_parts, master
 from .step.members import Member
+
+_PIECE_ELEMENTS = 1 << 18
 
 
 def _averaged(optimizer: Any, members: Iterable[Member]) -> Iterator[tuple[Tensor, Any, Any]]:
@@ -38,14 +40,26 @@ def first_averages(optimizer: Any, members: Iterable[Member]) -> dict[Tensor, Te
     }
 
 
-def move(optimizer: Any, members: Iterable[Member], weight: float | None = None) -> None:
+def _pieces(tensors: list[Tensor]) -> Iterable[Iterable[Tensor]]:
+    """Rows of them all, so that widening a large 16-bit table makes no copy of its size."""
+    last = tensors[-1]
+    if last.itemsize > 2 or last.numel() <= _PIECE_ELEMENTS:
+        return [tensors]
+    rows = max(len(last) * _PIECE_ELEMENTS // last.numel(), 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def move(optimizer: Any, members: Iterable[Member], all_the_way: bool = False) -> None:
     for param, group, state in _averaged(optimizer, members):
-        if state.get(AVERAGE) is not None:
-            average, weights = shards.local(state[AVERAGE]), local_master(param, group, state)
-            if weight == 1:
-                average.copy_(weights)
+        if state.get(AVERAGE) is None:
+            continue
+        narrow, *extra = local_parts(param, group, state)
+        for average, *extras, weights in _pieces([shards.local(state[AVERAGE]), *extra, narrow]):
+            values = master(weights, *extras).to(average.dtype)
+            if all_the_way:
+                average.copy_(values)
             else:
-                average.lerp_(weights.to(average.dtype), average_weight(group))
+                average.lerp_(values, average_weight(group))
 
 
 def check(optimizer: Any, members: Iterable[Member]) -> None:
@@ -68,7 +82,7 @@ def restart_if_first(optimizer: Any, new: int) -> None:
     members = optimizer._members()
     held = {param for param, _, state in _averaged(optimizer, members) if AVERAGE in state}
     if len(held) == new:
-        move(optimizer, members, 1)
+        move(optimizer, members, all_the_way=True)
 
 
 def _check_can_swap(optimizer: Any, members: list[Member]) -> None:

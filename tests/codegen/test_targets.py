@@ -16,6 +16,7 @@ KERNEL_TESTS = [
     "tests/quantized/test_formats.py",
     "tests/decoder/test_properties.py",
     "tests/runtime/guarded.py",
+    *(f"tests/optim/test_{name}.py" for name in ("blocks", "rules", "sparse") if IS_LONG),
 ]
 # Between them these take each CPU's own ways of gathering and multiplying codes.
 FORMATS = " ".join(WEIGHT_FORMATS) if IS_LONG else "Q4_K Q6_K IQ4_NL"

@@ -52,6 +52,20 @@ def test_it_is_kept_in_the_same_pass_and_from_the_master():
     assert not torch_writes(ours.step)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_that_of_a_large_idle_tensor_follows_its_master(dtype):
+    param = parameter(700, 999, dtype=dtype)
+    optimizer, masters = FusedAdamW([param], master_weights=True, ema_decay=0.5), []
+    for step in range(2):
+        train(optimizer, 1, step)
+        masters.append(optimizer.master_weight(param))
+    optimizer.zero_grad()
+    optimizer.step()
+    assert_close(
+        optimizer.state[param]["ema"], masters[0].lerp(masters[1], 0.75), rtol=1e-6, atol=1e-7
+    )
+
+
 def test_without_a_master_it_follows_the_rounded_weights():
     param = parameter(70, dtype=BF16, value=1.0, grad=1.0)
     optimizer = FusedSGD([param], lr=1e-4, ema_decay=0.5)

@@ -276,6 +276,9 @@ def test_a_users_rule_takes_sparse_gradients_only_if_it_says_so():
         FusedLion([param]).step()
     Counting([param], {}).step()
     assert param.flatten().tolist() == [0, 0, 13]
+    Counting.sparse_rule = FusedLion.rule
+    with pytest.raises(TypeError, match="give both the same"):
+        Counting([param], {"lr": 1, "betas": (0, 0), "weight_decay": 0}).step()
 
 
 @pytest.mark.parametrize(

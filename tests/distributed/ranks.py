@@ -180,6 +180,7 @@ def fsdp1(model, **options):
 
 
 def check_a_full_state_dict_resumes_under_every_wrapper():
+    """All ranks get one batch, since a new DDP sums three gradients in another order."""
     full = {"full_state_dict": True}
     broadcast = full | {"broadcast_from_rank0": True}
     masters = {"master_weights": True, "ema_decay": 0.9}
@@ -191,7 +192,7 @@ def check_a_full_state_dict_resumes_under_every_wrapper():
     ]:
         models = [wrap(large_network(torch.bfloat16)) for _ in range(2)]
         first, second = (FusedAdamW(model.parameters(), **options) for model in models)
-        fit(models[0], first, steps=range(3))
+        fit(models[0], first, share=False, steps=range(3))
         weights, state = copy.deepcopy(
             get_state_dict(models[0], first, options=StateDictOptions(**full))
         )
@@ -200,7 +201,7 @@ def check_a_full_state_dict_resumes_under_every_wrapper():
         set_model_state_dict(models[1], weights, options=StateDictOptions(**how))
         set_optimizer_state_dict(models[1], second, state, options=StateDictOptions(**how))
         for model, optimizer in zip(models, (first, second), strict=True):
-            fit(model, optimizer, steps=range(3, 5))
+            fit(model, optimizer, share=False, steps=range(3, 5))
         results = [
             [shards.local(optimizer.master_weight(param)) for param in model.parameters()]
             for model, optimizer in zip(models, (first, second), strict=True)
@@ -215,7 +216,7 @@ def check_zero_resumes():
     first, second = (
         ZeroRedundancyOptimizer(m.parameters(), FusedAdamW, **EVERYTHING) for m in models
     )
-    fit(models[0], first, steps=range(3))
+    fit(models[0], first, share=False, steps=range(3))
     for rank in range(RANKS):
         first.consolidate_state_dict(rank)
         if rank == RANK:
@@ -223,7 +224,7 @@ def check_zero_resumes():
     second.load_state_dict(saved)
     models[1].load_state_dict(models[0].state_dict())
     for model, optimizer in zip(models, (first, second), strict=True):
-        fit(model, optimizer, steps=range(3, 5))
+        fit(model, optimizer, share=False, steps=range(3, 5))
     states = [optimizer.optim.state_dict()["state"] for optimizer in (first, second)]
     assert_close((whole(models[0]), states[0]), (whole(models[1]), states[1]), rtol=0, atol=0)
 

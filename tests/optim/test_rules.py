@@ -46,8 +46,10 @@ def halved(x):
 
 
 def branching(x, y):
+    from math import tanh
+
     if x > 0 and y > 0:
-        return x * y
+        return tanh(x * y)
     return -x if x < y else max(x, y, 0.25)
 
 
@@ -207,6 +209,15 @@ def test_an_error_points_at_the_rules_line(rule, message):
 def test_a_fault_of_the_whole_rule_names_its_place(rule, message):
     with pytest.raises(TypeError, match=f"line {rule.__code__.co_firstlineno}.* {message}"):
         stepped(rule)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_differentiable_group_lets_autograd_follow_a_hyperparameter():
+    lr, param = torch.tensor(0.5, requires_grad=True), torch.ones(2)
+    param.grad = torch.tensor([2.0, 3.0])
+    defaults = {"lr": lr, "differentiable": True}
+    optimizer_of(lambda p, g, state, h: p - h.lr * g * g, [param], defaults).step()
+    assert torch.autograd.grad(param.sum(), lr) == (-13,)
 
 
 def test_a_new_rule_inherits_nothing_that_went_with_the_old_one():

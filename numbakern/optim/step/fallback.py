@@ -87,13 +87,13 @@ def _new_slot(update: Update, param: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _by_formula(rule: Rule, group: Group, param: Any, state: dict[str, Any], scale: float) -> None:
     grad = param.grad.to(wide(param.grad.dtype))
-    update = rule.update(group, grad.is_sparse)
+    update, numbers = rule.read_for_torch(group, grad.is_sparse)
     dtype = torch.float32 if param.dtype is torch.float16 else param.dtype
     dtype = wide(dtype).to_real() if update.summand else dtype
     _as_torch_keeps_it(state, update.slots, dtype)
     is_new = not state.keys() >= set(update.slots)
     slots = [_new_slot(update, param, dtype) if is_new else state[key] for key in update.slots]
-    step, numbers = float(state.get(STEP, 0)) + 1, rule.as_given(group, grad.is_sparse)
+    step = float(state.get(STEP, 0)) + 1
     (constants,) = evaluate(update.constants, [numbers, [step, is_new]])
 
     if grad.is_sparse:

@@ -77,7 +77,8 @@ def _rebound(copies: dict[Any, Any], value: Any) -> Any:
     if not (isinstance(value, FunctionType) and _is_users(value.__globals__.get("__name__"))):
         return value
     if value not in copies:
-        names = {**value.__globals__, "__builtins__": _BUILTINS}
+        importing = {"__import__": lambda *arguments: rebind(__import__(*arguments))}
+        names = {**value.__globals__, "__builtins__": _BUILTINS | importing}
         cells = tuple(CellType() for _ in value.__closure__ or ())
         copies[value] = FunctionType(value.__code__, names, None, value.__defaults__, cells)
         copies[value].__kwdefaults__ = value.__kwdefaults__

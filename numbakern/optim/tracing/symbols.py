@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
+from torch import Tensor
 
 from ...codegen import Formula, Term
 
@@ -39,7 +40,7 @@ class Tape:
         return self._known[term, level]
 
     def symbol(self, value: Any) -> "Symbol":
-        if isinstance(value, np.ndarray) and not value.ndim:  # as numpy hands over its scalars
+        if isinstance(value, (np.ndarray, Tensor)) and not value.ndim:
             value = value.item()
         if isinstance(value, (Real, np.bool_)):
             return self.add(Term("constant", (), float(value).hex()), Level.GROUP)
@@ -158,7 +159,7 @@ class Symbol:
     def __float__(self) -> NoReturn:
         raise TypeError(
             "this call needs a plain float, but a rule's numbers are known only when it steps; "
-            "use the functions of numbakern.lang or numpy, or import math at the top of the file"
+            "use the functions of numbakern.lang or numpy, or call it from a plain function"
         )
 
     def __format__(self, specification: str) -> str:

@@ -177,7 +177,7 @@ class _Tracer:
         return self.input(SLOTS, self.slots.index(name), Level.ELEMENT)
 
     def peek(self, symbol: Symbol) -> float:
-        numbers = list(map(float, given(self.group, tuple(self.sources))))
+        numbers = given(self.group, tuple(self.sources))
         return float(evaluate(self.tape.formula([[symbol]]), [numbers])[0][0])
 
     def decide(self, symbol: Symbol) -> float:

@@ -35,9 +35,8 @@ from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
 from ..quantized.kernels.rowwise import rowwise_kernel
 from ..quantized.kernels.transposed import transposed_kernel
 from ..quantized.phases import Rounding
-from ..runtime import numba_pool
+from ..runtime import identities, numba_pool
 from ..runtime.fingerprints import native_fingerprint
-from ..runtime.identities import native_identities
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
 from ..runtime.threads import get_backend
 from ..runtime.worker import work
@@ -140,7 +139,7 @@ def run(arguments: argparse.Namespace) -> None:
     chosen = [_JOBS[arguments.only]] if arguments.only else _JOBS.values()
     kernels = [
         native_fingerprint,
-        native_identities,
+        *identities.natives(),
         work,
         *(kernel for job in chosen for kernel in job()),
     ]

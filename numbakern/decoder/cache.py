@@ -36,7 +36,7 @@ class LayerCache:
         skipped = first * memory.stride(3) * memory.itemsize
         keys, values = (half.data_ptr() - skipped for half in memory)
         self.memory, self.first, self._end = memory, first, first + memory.shape[3]
-        self._address = memory.data_ptr()
+        self._address, self._layout = memory.data_ptr(), (tuple(memory.shape), memory.stride())
         self.shelf = Shelf(keys=keys, values=values, head_stride=memory.stride(2))
 
     def __getstate__(self) -> tuple[Tensor, int, int | None]:
@@ -64,6 +64,15 @@ class LayerCache:
         for target, source in zip(memory[:, :, :, :held], keys_and_values, strict=True):
             target.copy_(source.detach())
         self._adopt(memory, length - held)
+
+    def keys_and_values(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The two halves of `span`, in fewer calls of torch."""
+        (shape, (half, *strides)), memory = self._layout, self.memory
+        size, offset = (*shape[1:3], stop - start, shape[4]), (start - self.first) * strides[2]
+        offset += memory.storage_offset()
+        return memory.as_strided(size, strides, offset), memory.as_strided(
+            size, strides, offset + half
+        )
 
     def span(self, start: int, stop: int) -> Tensor:
         return self.memory.narrow(3, start - self.first, stop - start)

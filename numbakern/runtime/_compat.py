@@ -4,6 +4,7 @@ Each is tried on import. Without one, calls take a slower path that does not nee
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -125,3 +126,19 @@ TENSOR_LAYOUT = _attempt(_find_tensor_layout)  # on import, when no transform wr
 def versions(tensors: list[Tensor]) -> list[int]:
     """How often torch has written to each. A tensor from inference mode has no such count."""
     return [tensor._version for tensor in tensors]
+
+
+def _find_dict_version() -> int:
+    """Where a dict has the word that each change to it replaces, or 0.
+
+    From Python 3.13, a write to an object's attribute can pass its dict by.
+    """
+    place, table = object.__basicsize__ + 8, {"key": 0}
+    if sys.version_info >= (3, 13):
+        return 0
+    word = ctypes.c_uint64.from_address(id(table) + place)
+    before, table["key"] = word.value, 1
+    return place if word.value > before else 0
+
+
+DICT_VERSION_AT = _find_dict_version()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...quantized.tensor import QuantizedWeight
 from ...runtime._compat import MODULES, versions
 from ...runtime.fingerprints import fingerprinter
-from ...runtime.identities import identities
+from ...runtime.identities import edits, identities
 
 STATE = "_numbakern_path"  # the attribute of a model that leads to its watch
 _IDLE = re.compile("state_dict|backward|with_kwargs|always_called")  # these change no output
@@ -43,11 +43,11 @@ class Watch:
         # Kept, so that no new object can take the address of one of these.
         self._kept = [list(table.values()) for table in (*map(vars, self._objects), *self._tables)]
         self._kept.append([value for name, value in vars(model).items() if name != STATE])
-        self._seen, self._sums = self._look(model), self._add_up()
+        self._edits, self._identities = 0, identities((model, *self._objects), self._tables)
+        self._seen, self._sums = self._look(), self._add_up()
 
-    def _look(self, model: Any) -> tuple[Any, ...]:
+    def _look(self) -> tuple[Any, ...]:
         return (
-            identities((model, *self._objects), self._tables),
             tuple(map(_forward_of, self._classes)),
             tuple(vars(self._config).get("layer_types") or ()),
             [*map(len, self._lists)],  # such as PEFT's merged adapters
@@ -58,4 +58,9 @@ class Watch:
         return [t.detach().sum(0).float().numpy().tobytes() for t in self._copied]
 
     def sees_no_change(self, model: Any, is_start: bool = False) -> bool:
-        return self._look(model) == self._seen and (not is_start or self._add_up() == self._sums)
+        objects = (model, *self._objects)
+        if (now := edits(objects, self._tables)) != self._edits:
+            if identities(objects, self._tables) != self._identities:
+                return False
+            self._edits = now
+        return self._look() == self._seen and (not is_start or self._add_up() == self._sums)

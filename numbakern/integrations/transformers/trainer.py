@@ -16,7 +16,7 @@ AnyTrainer = TypeVar("AnyTrainer")
 def _fused(kind: Any, arguments: dict[str, Any], options: Options) -> tuple[Any, dict[str, Any]]:
     if kind not in FUSED_CLASSES:
         raise ValueError(
-            f"{kind.__name__} has no fused form; set optim to adamw_torch, sgd or adagrad"
+            f"{kind.__name__} has no fused form; set optim to adamw_torch, sgd, adagrad or rmsprop"
         )
     return FUSED_CLASSES[kind], {**arguments, **options}
 

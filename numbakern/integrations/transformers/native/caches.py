@@ -14,12 +14,14 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ....decoder import Cache, Decoder
 from ....decoder.cache import LayerCache
+from ....runtime.fingerprints import fingerprinter
 from ...native import Unsupported
 
 
 class _Link(NamedTuple):
     cache: Cache
-    views: list[tuple[Any, ...]]  # each layer's keys and values, as we left them
+    views: tuple[Tensor, ...]  # each layer's keys and values
+    fingerprint: Any  # of those, as we left them
 
 
 _links: WeakKeyDictionary[Any, _Link] = WeakKeyDictionary()
@@ -60,27 +62,22 @@ def _check(theirs: Any, cache: Cache) -> None:
                 raise Unsupported("the cache needs a gradient")
 
 
-def _places(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
-    return keys.data_ptr(), values.data_ptr(), keys.shape, values.shape
-
-
-def _show(layer: Any, ours: LayerCache, start: int, stop: int) -> tuple[Any, ...]:
-    keys, values = ours.span(start, stop).unbind()
+def _show(layer: Any, ours: LayerCache, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    keys, values = ours.keys_and_values(start, stop)
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     layer.keys, layer.values = keys, values
     if layer.is_sliding:
         layer.cumulative_length = stop
-    return keys, values, _places(keys, values)
+    return keys, values
 
 
 def _still_linked(theirs: Any, decoder: Decoder, batch: int) -> Cache | None:
-    if (link := _links.pop(theirs, None)) is None or len(theirs.layers) != len(link.views):
+    if (link := _links.pop(theirs, None)) is None or not decoder.fits(link.cache, batch):
         return None
-    for layer, (keys, values, places) in zip(theirs.layers, link.views, strict=True):
-        if layer.keys is not keys or layer.values is not values or _places(keys, values) != places:
-            return None
-    return link.cache if decoder.fits(link.cache, batch) else None
+    held = [id(view) for layer in theirs.layers for view in (layer.keys, layer.values)]
+    is_same = held == [*map(id, link.views)] and fingerprinter()((), link.views) == link.fingerprint
+    return link.cache if is_same and link.fingerprint else None
 
 
 def borrow(theirs: Any, decoder: Decoder, batch: int, tokens: int, dtype: torch.dtype) -> Cache:
@@ -102,12 +99,13 @@ def borrow(theirs: Any, decoder: Decoder, batch: int, tokens: int, dtype: torch.
 
 def give_back(theirs: Any, cache: Cache, past: int) -> None:
     """Show `theirs` the tokens after the first `past`."""
-    views, stop = [], cache.length
+    views: tuple[Tensor, ...] = ()
+    stop = cache.length
     for layer, ours in zip(theirs.layers, cache.layers, strict=True):
         start = 0
         if layer.is_sliding:
             start = (
                 max(stop + 1 - layer.sliding_window, 0) if _forgets(layer) else past - _held(layer)
             )
-        views.append(_show(layer, ours, start, stop))
-    _links[theirs] = _Link(cache, views)
+        views += _show(layer, ours, start, stop)
+    _links[theirs] = _Link(cache, views, fingerprinter()((), views))

@@ -52,7 +52,7 @@ class State(Generic[Path]):
 
 
 def _wrapped(own: Callable[..., Any]) -> Callable[..., Any]:
-    # Where the compiler has given up on a frame, it would still take on the functions that it calls.
+    # Where the compiler has given up on a frame, it would still take on its callees.
     run = disable(lambda state, /, *args, **kwargs: state.run(*args, **kwargs))
 
     @wraps(own)

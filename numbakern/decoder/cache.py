@@ -69,7 +69,7 @@ class LayerCache:
         """The two halves of `span`, in fewer calls of torch."""
         (shape, (half, *strides)), memory = self._layout, self.memory
         size, offset = (*shape[1:3], stop - start, shape[4]), (start - self.first) * strides[2]
-        offset += memory.storage_offset()
+        offset += int(memory.storage_offset())
         return memory.as_strided(size, strides, offset), memory.as_strided(
             size, strides, offset + half
         )

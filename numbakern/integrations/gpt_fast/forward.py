@@ -26,8 +26,8 @@ class _Watch(Watch):
         self.code, self.tensors = Code(own_classes(model)), (*model.parameters(), *model.buffers())
         super().__init__(model)
 
-    def _look(self, model: Any) -> tuple[Any, ...]:
-        return super()._look(model), self.code.is_unchanged(), fingerprinter()((), self.tensors)
+    def _look(self) -> tuple[Any, ...]:
+        return super()._look(), self.code.is_unchanged(), fingerprinter()((), self.tensors)
 
 
 class _Path(NamedTuple):

@@ -63,7 +63,7 @@ def _training(name, rows):
 def _print_peak(name):
     (model := adapted(MODELS[name]())).gradient_checkpointing_enable()
     step = _stepper(name, model)
-    for ids in _rows(3):
+    for ids in _rows(2):
         step(ids)
     print(process_bytes("VmHWM") / 1e9)
 

@@ -63,6 +63,9 @@ def models(results: list[Result]) -> str:
 def others(results: list[Result]) -> str:
     rows = [["Work", "Our speed", "Over the best peer"]]
     for label, (suite, case, *variant) in OTHERS.items():
-        ratio, peer = leads(results, *variant)[suite, case]
+        if not (lead := leads(results, *variant).get((suite, case))):
+            rows.append([label, "not run", ""])
+            continue
+        ratio, peer = lead
         rows.append([label, f"{ratio:.2f}x" + " (slower)" * (ratio < 0.995), peer.contender])
     return table(rows)

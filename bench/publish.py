@@ -89,8 +89,8 @@ def _behind_limit(results: list[Result]) -> str:
 def _put_in_readme(*tables: str) -> None:
     """Each in place of what lies between a pair of markers."""
     readme, new = DOCS.parent / "README.md", iter(tables)
-    marked = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    readme.write_text(marked.sub(lambda _: next(new) + "\n", readme.read_text()))
+    marked = re.compile(r"(<!-- figures -->\n).*?(<!-- end -->)", re.DOTALL)
+    readme.write_text(marked.sub(lambda old: f"{old[1]}{next(new)}\n{old[2]}", readme.read_text()))
 
 
 def _plot_losses_and_errors(results: list[Result], title: str) -> None:

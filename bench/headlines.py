@@ -20,10 +20,11 @@ OTHERS = {
     "A LoRA step on Granite Q4_K_M": ("Fine-tuning Granite", "a step of 512 tokens", "Q4_K_M"),
     "A sparse Adam step on an embedding table": ("Sparse step", "Adam"),
     "A whole iteration of a recommender": ("Recommender iteration", "Adam"),
-    "AdamW, 64M parameters in fp32": ("AdamW", "1 x 64M float32"),
-    "AdamW, 64M parameters in bf16": ("AdamW", "1 x 64M bfloat16"),
-    "AdamW, 1,000 small tensors": ("AdamW", "1000 x 1K float32"),
-    "AdamW, one tensor of 10,000 elements": ("AdamW on one small tensor", "10,000"),
+    "Row-wise Adagrad, bags of 16 lookups": ("Sparse backward and step", "row-wise Adagrad, bags of 16"),
+    "AdamW, 64M parameters in fp32": ("AdamW beside torch", "1 x 64M"),
+    "AdamW, 64M parameters in bf16": ("AdamW in fewer bits", "bf16, 1 x 64M"),
+    "AdamW, 1,000 small tensors": ("AdamW beside torch", "1000 x 1K"),
+    "AdamW, one tensor of 100,000 elements": ("AdamW on one small tensor", "100,000"),
     "A Mixtral layer in Q4_K, one token": ("Formats, Mixtral, 1 token", "Q4_K"),
     "A Granite layer in BF16, one token": ("Formats, Granite, 1 token", "BF16"),
 }
@@ -61,7 +62,7 @@ def models(results: list[Result]) -> str:
 
 
 def others(results: list[Result]) -> str:
-    rows = [["Work", "Our speed", "Over the best peer"]]
+    rows = [["Work", "Our speed", "Over the best peer measured"]]
     for label, (suite, case, *variant) in OTHERS.items():
         if not (lead := leads(results, *variant).get((suite, case))):
             rows.append([label, "not run", ""])

@@ -70,9 +70,8 @@ class LayerCache:
         (shape, (half, *strides)), memory = self._layout, self.memory
         size, offset = (*shape[1:3], stop - start, shape[4]), (start - self.first) * strides[2]
         offset += int(memory.storage_offset())
-        return memory.as_strided(size, strides, offset), memory.as_strided(
-            size, strides, offset + half
-        )
+        keys = memory.as_strided(size, strides, offset)
+        return keys, memory.as_strided(size, strides, offset + half)
 
     def span(self, start: int, stop: int) -> Tensor:
         return self.memory.narrow(3, start - self.first, stop - start)

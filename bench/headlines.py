@@ -20,7 +20,10 @@ OTHERS = {
     "A LoRA step on Granite Q4_K_M": ("Fine-tuning Granite", "a step of 512 tokens", "Q4_K_M"),
     "A sparse Adam step on an embedding table": ("Sparse step", "Adam"),
     "A whole iteration of a recommender": ("Recommender iteration", "Adam"),
-    "Row-wise Adagrad, bags of 16 lookups": ("Sparse backward and step", "row-wise Adagrad, bags of 16"),
+    "Row-wise Adagrad, bags of 16 lookups": (
+        "Sparse backward and step",
+        "row-wise Adagrad, bags of 16",
+    ),
     "AdamW, 64M parameters in fp32": ("AdamW beside torch", "1 x 64M"),
     "AdamW, 64M parameters in bf16": ("AdamW in fewer bits", "bf16, 1 x 64M"),
     "AdamW, 1,000 small tensors": ("AdamW beside torch", "1000 x 1K"),

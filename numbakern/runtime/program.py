@@ -23,13 +23,15 @@ from ..codegen import Kernel, Late, packer
 from . import scratch, threads
 from .worker import (
     ARGUMENTS,
-    CLAIMS,
     FAILURE,
     MAX_ARGUMENTS,
     MAX_JOB_WORDS,
+    MAX_SHARES,
     PHASE_COUNT,
     PHASES,
+    SHARES,
     Phase,
+    claims_at,
 )
 
 _ARENA = 1  # its number as an argument
@@ -85,9 +87,11 @@ class Program:
         """`work_bytes` is about how much it reads, which decides whether to wake other threads."""
         jobs, pack = self._words.buffer_info()[0], packer(Phase)
         phases = array("q", [w for p in self._phases for w in pack(p._replace(job=jobs + p.job))])
-        frame = array("q", bytes(8 * (CLAIMS + len(self._phases))))
-        frame[PHASES], frame[PHASE_COUNT] = phases.buffer_info()[0], len(self._phases)
         is_shared = work_bytes >= threads.MIN_PARALLEL_BYTES
+        shares = min(threads.threads(), MAX_SHARES) if is_shared else 1
+        frame = array("q", bytes(8 * claims_at(shares, len(self._phases))))
+        frame[PHASES], frame[PHASE_COUNT] = phases.buffer_info()[0], len(self._phases)
+        frame[SHARES] = shares
         return Runner(frame, self._arena_bytes, is_shared, (phases, self._words, self._tables))
 
 

@@ -10,17 +10,18 @@ _calls: SimpleQueue[tuple[Callable[..., None], int, Any]] = SimpleQueue()
 _threads: list[threading.Thread] = []
 
 
-def _serve() -> None:
+def _serve(number: int) -> None:
     while True:
         work, frame, _held = _calls.get()
-        work(-1, 0, frame)
+        work(number, 0, frame)
 
 
 def wake(count: int, work: Callable[..., None], frame: int, held: Any) -> None:
     """Ask `count` threads to join a program. `held` is kept alive for those that come too late."""
     with suppress(RuntimeError):  # no more threads are to be had, so fewer will do the work
         while len(_threads) < count:
-            thread = threading.Thread(target=_serve, name="numbakern", daemon=True)
+            number = -1 - len(_threads)
+            thread = threading.Thread(target=_serve, args=[number], name="numbakern", daemon=True)
             thread.start()
             _threads.append(thread)
     for _ in range(min(count, len(_threads)) - _calls.qsize()):

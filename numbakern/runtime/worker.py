@@ -3,6 +3,9 @@
 No pool promises that its threads run at the same time. So a worker waits for *finished tasks*,
 never for threads to arrive: one alone would do them all, and one that has lost its core holds up
 only the task in its hands.
+
+A phase's tasks are cut into *shares*. A worker starts on its own and then helps with the others'.
+So it reads memory in one long run, and in the next call meets what is still in its own cache.
 """
 
 import ctypes
@@ -12,6 +15,7 @@ from typing import Annotated, Any, NamedTuple
 from numba import types
 
 from ..codegen import (
+    CACHE_LINE,
     INT32,
     INT64,
     Native,
@@ -29,6 +33,7 @@ from ..codegen import (
 
 MAX_JOB_WORDS = 64
 MAX_ARGUMENTS = 16
+MAX_SHARES = 16  # every worker looks at each, in every phase
 SPIN_NANOSECONDS = 200_000  # longer than most tasks. After that, their thread may need this core.
 NAP_MICROSECONDS = 30 if os.name == "posix" else 0
 
@@ -39,10 +44,18 @@ else:
     _read_clock = c_function(ctypes.CDLL("ucrtbase"), "_timespec64_get", 2, types.int32)
     _nap = c_function(ctypes.CDLL("kernel32"), "Sleep", 1, types.void)
 
-# A frame is all that one run of a program changes: these words, the arguments, and then how many
-# tasks of each phase have been claimed. A late worker touches nothing else.
-STARTED, FINISHED, FAILURE, BUSY, PHASES, PHASE_COUNT, ARGUMENTS = range(7)
-CLAIMS = ARGUMENTS + MAX_ARGUMENTS
+# A frame is all that one run of a program changes: these words, the arguments, how many tasks have
+# finished, and how many have been claimed, as [shares, phases]. A late worker touches nothing else.
+STARTED, FAILURE, BUSY, PHASES, PHASE_COUNT, SHARES, ARGUMENTS = range(7)
+_LINE_WORDS = CACHE_LINE // 8  # between what different workers write
+FINISHED = ARGUMENTS + MAX_ARGUMENTS + _LINE_WORDS
+
+
+def claims_at(share: int, phases: int) -> int:
+    return FINISHED + _LINE_WORDS + share * (phases + _LINE_WORDS)
+
+
+_claims_at = inline(claims_at)
 
 
 class Word(NamedTuple):
@@ -79,31 +92,43 @@ def _wait_for(frame: Pointer, tasks: int) -> None:
                 _nap(NAP_MICROSECONDS)
 
 
+@inline
+def _do_share(frame: Pointer, index: int, share: int, job: Pointer) -> int:
+    """Whatever is left of one share of a phase. Returns how many tasks that was."""
+    phase, shares = pointer(frame[PHASES], Phase)[index], frame[SHARES]
+    first, stop = -(-phase.tasks * share // shares), -(-phase.tasks * (share + 1) // shares)
+    claims, done = frame + (_claims_at(share, frame[PHASE_COUNT]) + index), 0
+    while first < stop and first + observe(claims) < stop:
+        task = first + fetch_add(claims, 1)
+        if task < stop:
+            failure = 0 if frame[FAILURE] else call_at(phase.kernel, (address_of(job), task))
+            if failure:
+                frame[FAILURE] = failure
+            done += 1
+    return done
+
+
 @Native
 def work(number: int, _: int, address: int) -> int:
     """Worker 0 starts the program, and returns when it is over. The others may come at any time."""
-    frame, job, total = pointer(address, INT64), stack(INT64, MAX_JOB_WORDS), 0
+    frame, job, total, busy = pointer(address, INT64), stack(INT64, MAX_JOB_WORDS), 0, 0
     if number == 0:
         fetch_add(frame + STARTED, 1)
     elif number < 0 and not observe(frame + STARTED):  # its caller was interrupted, or soon will be
         return 0
     for index in range(frame[PHASE_COUNT]):
-        phase, claims = pointer(frame[PHASES], Phase)[index], frame + (CLAIMS + index)
+        phase = pointer(frame[PHASES], Phase)[index]
         for i in range(phase.job_words):
             job[i] = phase.job[i].offset + frame[ARGUMENTS + phase.job[i].argument]
         _wait_for(frame, phase.needs)
         began, done = _now() if number == 0 else 0, 0
-        task = fetch_add(claims, 1)
-        while task < phase.tasks:
-            failure = 0 if frame[FAILURE] else call_at(phase.kernel, (address_of(job), task))
-            if failure:
-                frame[FAILURE] = failure
-            task, done = fetch_add(claims, 1), done + 1
+        for share in range(number, number + frame[SHARES]):
+            done += _do_share(frame, index, share % frame[SHARES], job)
         if done:
             fetch_add(frame + FINISHED, done)
-        if number == 0:
-            frame[BUSY] += _now() - began
+        busy += _now() - began if number == 0 else 0
         total += phase.tasks
     if number == 0:
         _wait_for(frame, total)
+        frame[BUSY] = busy
     return 0

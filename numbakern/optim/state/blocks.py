@@ -24,6 +24,7 @@ from torch import Tensor
 
 from ...codegen import (
     FLOAT32,
+    INT16,
     INT32,
     LANES,
     Pointer,
@@ -95,26 +96,43 @@ def read_codes(codes: Pointer, scale: Vector, count: int) -> Vector:
 @inline
 def scale_of(values: Pointer, count: int) -> Vector:
     """For `count` float32 numbers. It is NaN if one of them is not finite."""
-    signs = reinterpret(load(values, count), INT32)
-    top = signs & _MAGNITUDE
+    # Read as unsigned, the largest is the lowest negative number, if there is one.
+    top = unsigned_top = reinterpret(load(values, count), INT32)
     for i in range(LANES, count, LANES):
         bits = reinterpret(load(values + i, count - i), INT32)
-        signs, top = signs | bits, _larger(top, bits & _MAGNITUDE)
-    most = largest(top)
+        top = _larger(top, bits)
+        unsigned_top = where(unsigned_top ^ _SIGN > bits ^ _SIGN, unsigned_top, bits)
+    most = largest(_larger(top, unsigned_top & _MAGNITUDE))
     power = where(most < _SMALLEST_SCALE, _SMALLEST_SCALE, most + _HEADROOM & _EXPONENT)
-    return reinterpret(where(most < _TOO_LARGE, power, _NAN) | largest(signs >> 31) << 31, FLOAT32)
+    sign = largest(unsigned_top >> 31) << 31
+    return reinterpret(where(most < _TOO_LARGE, power, _NAN) | sign, FLOAT32)
+
+
+@inline
+def noise_for_codes(sequence: Vector) -> tuple[Vector, Vector]:
+    """Twice 20 bits. x * (2x + 1) takes each value once, and mixes enough at half a hash's cost."""
+    bits = sequence * (sequence + sequence + 1)
+    return bits >> 32 - _SHIFT, bits & (1 << _SHIFT) - 1
+
+
+@inline
+def _saturated(bits: Vector) -> Vector:
+    """As int16, of which a register takes twice as many. Signs and zeros stay."""
+    return convert(_larger(where(bits > 0x7FFF, 0x7FFF, bits), (bits & 0) - 0x8000), INT16)
 
 
 @inline
 def write_codes(codes: Pointer, scale: Vector, x: Vector, count: int, noise: Vector) -> None:
-    """Rounded to nearest, 0.999 v would be v again, so `noise` has 16 random bits for each."""
+    """Rounded to nearest, 0.999 v would be v again. So there is `noise`."""
     inverse = in_every_lane(reinterpret(2 * _ONE - _size(scale), FLOAT32))
-    bias, bits = in_every_lane(_by_sign(scale, _SIGNED_BIAS, _UNSIGNED_BIAS)), reinterpret(x, INT32)
+    bias = in_every_lane(_by_sign(scale, _SIGNED_BIAS, _UNSIGNED_BIAS))
     biased = multiply_add(reinterpret(_size(x), FLOAT32), inverse, reinterpret(bias, FLOAT32))
-    steps = reinterpret(biased, INT32) - bias + (noise << _SHIFT - 16) >> _SHIFT
+    steps = convert(reinterpret(biased, INT32) + noise >> _SHIFT, INT16)
+    steps -= convert(bias >> _SHIFT, INT16)
     # A positive second moment must not become zero, since rules divide by its root.
-    least = in_every_lane(_by_sign(scale, 0, 1))
-    store(codes, _larger(steps, where(bits < least, bits, least)) | bits >> 24 & 0x80, count)
+    least = convert(in_every_lane(_by_sign(scale, 0, 1)), INT16)
+    bits = _saturated(reinterpret(x, INT32))
+    store(codes, _larger(steps, where(bits < least, bits, least)) | bits >> 8 & 0x80, count)
 
 
 def _in_blocks(values: Tensor) -> Tensor:

@@ -60,9 +60,15 @@ def noise_key(key: int, step: int) -> Vector:
 
 
 @inline
+def sequence_at(key: Vector, element: int) -> Vector:
+    """Evenly spread numbers for the elements from this one on, which differ at every step."""
+    return key + element * _GOLDEN
+
+
+@inline
 def noise_at(key: Vector, element: int) -> Vector:
-    """32 random bits for each of the elements from this one on."""
-    return _scramble(key + element * _GOLDEN)
+    """32 random bits for each of them."""
+    return _scramble(sequence_at(key, element))
 
 
 @inline

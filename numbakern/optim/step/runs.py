@@ -36,9 +36,9 @@ from ...codegen import (
     store,
     total,
 )
-from ..state.blocks import BLOCK, in_every_lane, read_codes, scale_of, write_codes
+from ..state.blocks import BLOCK, in_every_lane, noise_for_codes, read_codes, scale_of, write_codes
 from ..state.codecs import BLOCKS, FLOATS, ROWS, Codec
-from ..state.keepers import NEAREST, PAIRS, WIDTH, Keeper, noise_at, noise_key
+from ..state.keepers import NEAREST, PAIRS, WIDTH, Keeper, noise_at, noise_key, sequence_at
 from ..tracing.trace import Update
 
 AHEAD = 512  # elements to prefetch by: far enough to cover the latency of memory
@@ -110,7 +110,6 @@ class _Shared(NamedTuple):
     fetch: Inline  # (pointer) -> prefetches for a later vector
     read: Inline  # (entry, grads, i, count, now) -> weights, gradients
     write: Inline  # (entry, i, count, weights, now)
-    noise: Inline  # (entry, i, now) -> 16 random bits for each slot
 
 
 def addresses_of(variant: Variant, format: Format, part: int = 0) -> Inline:
@@ -157,20 +156,21 @@ def _shared(variant: Variant) -> _Shared:
         change = read_param(param, master, n) - average  # of the weight as it was kept
         store(at, multiply_add(now.average_weight, change, average), n)
 
+    return _Shared(fetch, read, write)
+
+
+def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
+    fetch, read, write = _shared(variant)
+    rule, slots_of = evaluator(variant.update.elements), addresses_of(variant, variant.slot)
+    read_slots, keep, maths = variant.slot_keeper.read, variant.slot_keeper.write, variant.maths
+    rows = variant.slots
+
     @inline
     def noise(entry: Entry, i: int, now: Now) -> Vector:
         # Any two of these and the weight's are independent. All slots but the first share one,
         # which keeps AMSGrad's maximum at or above the moment that it follows.
         bits = noise_at(now.noise_key, entry.noise_start + i)
-        return column((bits & 0xFFFF, bits >> 16 ^ bits & 0xFFFF), slots)
-
-    return _Shared(fetch, read, write, noise)
-
-
-def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
-    fetch, read, write, noise = _shared(variant)
-    rule, slots_of = evaluator(variant.update.elements), addresses_of(variant, variant.slot)
-    read_slots, keep, maths = variant.slot_keeper.read, variant.slot_keeper.write, variant.maths
+        return column((bits & 0xFFFF, bits >> 16 ^ bits & 0xFFFF), rows)
 
     @inline
     def boundary(entry: Entry, element: int) -> int:
@@ -208,7 +208,7 @@ def _unflushed(formula: Formula) -> Formula:
 
 
 def _in_blocks(variant: Variant) -> tuple[Inline, Inline]:
-    fetch, read, write, noise = _shared(variant)
+    fetch, read, write = _shared(variant)
     rule, maths, slots = (
         evaluator(_unflushed(variant.update.elements)),
         variant.maths,
@@ -241,7 +241,8 @@ def _in_blocks(variant: Variant) -> tuple[Inline, Inline]:
         for j in range(0, count, WIDTH):
             n = WIDTH if count == BLOCK else count - j
             new = load(waiting + j, None, WIDTH)
-            write_codes(codes + j, scale, new, n, noise(entry, first + j, now))
+            noise = noise_for_codes(sequence_at(now.noise_key, entry.noise_start + first + j))
+            write_codes(codes + j, scale, new, n, column(noise, slots))
 
     @inline
     def update_run(entry: Entry, grads: Pointer, i: int, stop: int, now: Now) -> None:
@@ -261,7 +262,7 @@ def _in_blocks(variant: Variant) -> tuple[Inline, Inline]:
 
 def _in_rows(variant: Variant) -> tuple[Inline, Inline]:
     assert variant.update.summand
-    _, read, write, _ = _shared(variant)
+    _, read, write = _shared(variant)
     rule, summand = evaluator(variant.update.elements), evaluator(variant.update.summand)
     slots_of, maths = addresses_of(variant, variant.slot), variant.maths
 

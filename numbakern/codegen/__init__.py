@@ -6,7 +6,7 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
 from .atomics import call_at, fetch_add, observe, pause
 from .compiler import inline, outline
-from .dot import dot, signed_dot
+from .dot import bfloat16_dot, dot, signed_dot
 from .formats import (
     ABSENT,
     BFLOAT16,
@@ -21,7 +21,7 @@ from .formats import (
     Format,
 )
 from .formulas import Formula, Term, evaluator
-from .gathers import bit_fields, halves_at, look_up
+from .gathers import bit_fields, halves_at, look_up, signed_look_up
 from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Vector
 from .kernel import Kernel, Task, kernel, specialised
 from .lanes import end_to_end, group_maxima, group_sums, largest, rearranged, transposed
@@ -86,6 +86,7 @@ __all__ = [
     "absolute",
     "across",
     "address_of",
+    "bfloat16_dot",
     "bit_fields",
     "broadcast",
     "builtin",
@@ -133,6 +134,7 @@ __all__ = [
     "row_of",
     "sigmoid",
     "signed_dot",
+    "signed_look_up",
     "specialised",
     "sqrt",
     "stack",

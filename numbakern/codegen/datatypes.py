@@ -17,8 +17,16 @@ from ._compat import cgutils
 Shape = tuple[int, int]
 Definition = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: signature and emitter
 
+
+class _BFloat16(ir.Type):
+    """llvmlite has no class for it. Only what instructions take and give has this type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32 = ir.FloatType()
+F32, BF16 = ir.FloatType(), _BFloat16()
 ADDRESS = I8.as_pointer()
 
 

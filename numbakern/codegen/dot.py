@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from .datatypes import (
+    BF16,
     I16,
     I32,
     Definition,
@@ -59,6 +60,17 @@ def signed_dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
         else:
             b = builder.select(is_negative, builder.neg(b), b)
         return _bytes(builder, builder.select(is_negative, builder.neg(a), a), b, sums)
+
+    return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
+
+
+@operation
+def bfloat16_dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
+    """`dot` of int16 that hold bfloat16 numbers, into float32, where `TARGET.has_bfloat16`."""
+
+    def emit(builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:
+        pairs = (builder.bitcast(x, retyped(x, BF16)) for x in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
 
     return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
 

@@ -6,8 +6,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from .datatypes import F32, I16, I32, constant, element_ir, resize, retyped, shuffle
-from .target import TARGET
+from .datatypes import BF16, F32, I16, I32, call, constant, element_ir, pieces, resize, retyped, shuffle, suffix
+from .target import LANES, TARGET
 
 
 class Format(types.Dummy):
@@ -38,6 +38,7 @@ ABSENT = Format("absent", types.float32)
 # than another variant. Its pointer is two fields: the address, and a place in this list.
 DYNAMIC = Format("dynamic", types.float32)
 DYNAMIC_FORMATS = (ABSENT, FLOAT32, BFLOAT16, FLOAT16)
+_DENORMAL = 0x90  # of either sign, among LLVM's classes of floats
 
 
 def widen(builder: ir.IRBuilder, stored: Any, format: Format) -> Any:
@@ -67,17 +68,38 @@ def narrow(builder: ir.IRBuilder, values: Any, format: Format) -> Any:
     if format == BFLOAT16 and values.type.element == I32:
         return _upper_halves(builder, values)
     values = resize(builder, values, retyped(values, element_ir(format.computed)))
+    if format == BFLOAT16 and TARGET.has_bfloat16 and values.type.count == 2 * LANES:
+        return _convert_to_bfloat16(builder, values)
     if format == BFLOAT16:
-        bits = builder.bitcast(values, retyped(values, I32))
-        # Rounding could carry a NaN into the sign. Cut short, the result of any sum or product
-        # that is NaN stays so.
-        is_nan = builder.fcmp_unordered("uno", values, values)
-        rounded = builder.select(is_nan, bits, _round_to_even(builder, bits, 16))
-        return _upper_halves(builder, rounded)
+        return _round_to_bfloat16(builder, values)
     if format == FLOAT16 and TARGET.has_float16:
         halves = builder.fptrunc(values, retyped(values, ir.HalfType()))
         return builder.bitcast(halves, retyped(values, I16))
     return _narrow_float16(builder, values) if format == FLOAT16 else values
+
+
+def _round_to_bfloat16(builder: ir.IRBuilder, values: Any) -> Any:
+    bits = builder.bitcast(values, retyped(values, I32))
+    # Rounding could carry a NaN into the sign. Cut short, the result of any sum or product that is
+    # NaN stays so.
+    is_nan = builder.fcmp_unordered("uno", values, values)
+    return _upper_halves(builder, builder.select(is_nan, bits, _round_to_even(builder, bits, 16)))
+
+
+def _convert_to_bfloat16(builder: ir.IRBuilder, values: Any) -> Any:
+    """The instruction takes two registers. It would flush denormals, so they go the long way."""
+    name, mask = f"llvm.is.fpclass.{suffix(values.type)}", retyped(values, ir.IntType(1))
+    denormals = builder.bitcast(call(builder, name, mask, values, I32(_DENORMAL)), I32)
+    low, high = pieces(builder, values, 2)
+    name, quick_way = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", builder.block
+    quick = call(builder, name, retyped(values, BF16), high, low)
+    quick = builder.bitcast(quick, retyped(values, I16))
+    with builder.if_then(builder.icmp_signed("!=", denormals, I32(0)), likely=False):
+        exact, long_way = _round_to_bfloat16(builder, values), builder.block
+    result = builder.phi(quick.type)
+    result.add_incoming(quick, quick_way)
+    result.add_incoming(exact, long_way)
+    return result
 
 
 def _upper_halves(builder: ir.IRBuilder, bits: Any) -> Any:

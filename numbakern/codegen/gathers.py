@@ -22,6 +22,7 @@ from .datatypes import (
     each,
     joined,
     pieces,
+    retyped,
     shuffle,
 )
 from .formats import FLOAT16, Format, widen
@@ -180,5 +181,32 @@ def look_up(table: Sequence[int]) -> Callable[..., Any]:
             return joined(builder, [register(builder, part) for part in parts])
 
         return each(codes, (codes,), emit)
+
+    return replace
+
+
+def signed_look_up(table: Sequence[int]) -> Callable[..., Any]:
+    """Turns int8 lanes into int16, where `TARGET.has_bfloat16`. The top bit, a float's sign, stays
+    on top, and the other seven choose from `table`.
+    """
+
+    def register(builder: ir.IRBuilder, codes: Any) -> Any:
+        def entries(shift: int) -> Any:
+            picked = [entry >> shift & 0xFF for entry in table]
+            first, second = (ir.Constant(codes.type, picked[at : at + 64]) for at in (0, 64))
+            name = "llvm.x86.avx512.vpermi2var.qi.512"
+            return call(builder, name, codes.type, first, codes, second)
+
+        high = builder.or_(entries(8), builder.and_(codes, constant(codes, 0x80)))
+        pairs = [lane + half for lane in range(_REGISTER) for half in (0, _REGISTER)]
+        return builder.bitcast(shuffle(builder, entries(0), high, pairs), retyped(codes, I16))
+
+    @operation
+    def replace(_: Any, codes: VectorOf) -> Definition:
+        def emit(builder: ir.IRBuilder, x: Any) -> Any:
+            parts = pieces(builder, x, codes.lanes // _REGISTER)
+            return joined(builder, [register(builder, part) for part in parts])
+
+        return each(codes.of(types.int16), (codes,), emit)
 
     return replace

@@ -61,6 +61,11 @@ class Target:
         return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
 
     @property
+    def has_bfloat16(self) -> bool:
+        """Whether it rounds to bfloat16, multiplies pairs of them, and looks up 128 bytes."""
+        return self.lanes == 16 and self.has("avx512bf16", "avx512vbmi")
+
+    @property
     def has_pair_dot(self) -> bool:
         """Whether products of int16 pairs are at least as fast as float32 products."""
         return self.is_x86

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..codegen import FLOAT32, Late, Typed
+from ..codegen import FLOAT32, TARGET, Late, Typed
 from ..runtime.program import Program
 from ..runtime.threads import threads
 from .formats import INT8, WeightFormat
 from .kernels import direct, groups, panels, rowwise
 from .kernels.blocks import MAX_DIRECT_TOKENS, blocks_kernel, one_token_kernel
 from .kernels.packing import (
+    BFLOATS,
     BLOCK,
     BYTES,
     FLOATS,
@@ -50,7 +51,10 @@ class Rounding(NamedTuple):
     def form(self, format: WeightFormat) -> Form:
         if format is INT8:
             return Form(choose_packing(self.float_bytes, self.int8), in_groups=False)
-        return Form((BYTES if self.int8 else WORDS) if format.codes else FLOATS, in_groups=True)
+        if format.codes:
+            return Form(BYTES if self.int8 else WORDS, in_groups=True)
+        is_halved = self.int8 and format.dtype.itemsize == 1 and TARGET.has_bfloat16
+        return Form(BFLOATS if is_halved else FLOATS, in_groups=True)
 
 
 class Packed(NamedTuple):

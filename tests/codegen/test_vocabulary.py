@@ -18,18 +18,18 @@ class Job(NamedTuple):
 
 
 @specialised
-def copy_kernel(source, destination):
+def copy_kernel(source, destination, lanes=LANES):
     def copy(job: Job, _: int):
-        for i in range(0, job.count, LANES):
-            values = load(pointer(job.source, source) + i, job.count - i)
+        for i in range(0, job.count, lanes):
+            values = load(pointer(job.source, source) + i, job.count - i, lanes)
             store(pointer(job.out, destination) + i, values, job.count - i)
 
     return copy
 
 
-def converted(values, dtype):
+def converted(values, dtype, lanes=LANES):
     out = torch.empty(len(values), dtype=dtype)
-    kernel = copy_kernel(FORMATS[values.dtype], FORMATS[dtype])
+    kernel = copy_kernel(FORMATS[values.dtype], FORMATS[dtype], lanes)
     run_kernel(kernel, Job(values.data_ptr(), out.data_ptr(), len(out)))
     return out
 
@@ -46,7 +46,8 @@ def test_every_16_bit_number_widens_exactly(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_rounding_equals_torchs_at_and_around_every_tie(dtype):
+@pytest.mark.parametrize("lanes", [LANES, 2 * LANES])
+def test_rounding_equals_torchs_at_and_around_every_tie(dtype, lanes):
     values = torch.arange(1 << 16).to(torch.int16).view(dtype).double()
     ties = ((values[1:] + values[:-1]) / 2).float()
     edges = torch.tensor([65519.9, 65520, 1e9, 3.4e38, -3.4e38])
@@ -54,7 +55,7 @@ def test_rounding_equals_torchs_at_and_around_every_tie(dtype):
     cases = torch.cat(
         [values.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), edges, nans]
     )
-    assert_same(converted(cases, dtype), cases.to(dtype))
+    assert_same(converted(cases, dtype, lanes), cases.to(dtype))
 
 
 def test_a_counted_store_leaves_the_rest_alone():

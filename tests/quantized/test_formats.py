@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from numbakern import QuantizedWeight
+from numbakern.codegen import TARGET
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.quantized.formats.record import Apart, Factor
 from numbakern.quantized.reference import dequantize
@@ -21,7 +22,9 @@ NAMES = list(WEIGHT_FORMATS) if CHOSEN in ([], ["all"]) else CHOSEN
 GGUF = [name for name in NAMES if name in gguf.GGMLQuantizationType.__members__]
 # Each pair compiles for seconds, and 16-bit activations meet every format in the same way.
 WITH_WORDS = [
-    name for name in NAMES if "all" in CHOSEN or name in ("Q8_0", "Q4_K", "Q6_K", "MXFP4", "int8")
+    name
+    for name in NAMES
+    if "all" in CHOSEN or name in ("Q8_0", "Q4_K", "Q6_K", "MXFP4", "FP8_block", "int8")
 ]
 ROUNDINGS = [(name, None) for name in NAMES] + [(name, torch.int16) for name in WITH_WORDS]
 QUICK = settings(max_examples=settings().max_examples // 4)
@@ -67,6 +70,8 @@ def test_scales_that_lie_apart_decode_as_in_the_reference(name, data, rows, seed
 
 def activation_steps(x, name, activation_dtype):
     """Each activation's rounding step: its group's largest over the largest code."""
+    if name.startswith("FP8") and activation_dtype is None and TARGET.has_bfloat16:
+        return x.abs() * torch.finfo(torch.bfloat16).eps
     if not WEIGHT_FORMATS[name].codes or (name == "int8" and activation_dtype is not torch.int8):
         return torch.zeros_like(x)
     if name == "int8":
@@ -106,6 +111,16 @@ def test_linear_and_its_gradient_match_float64(
     slack = 1e-6 * (x.abs().sum(1, keepdim=True) * exact.abs().amax(1) + expected.abs())
     assert ((y - expected).abs() <= rounding + slack).all()
     assert ((grad_x - grad @ exact).abs() <= 1e-6 * (grad.abs() @ exact.abs())).all()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("FP8")])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_every_fp8_number_is_multiplied_exactly(name, tokens):
+    numbers = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
+    codes = numbers.view(torch.uint8).diag().view(numbers.dtype)
+    weight = QuantizedWeight(name, codes, torch.ones(WEIGHT_FORMATS[name].scales_shape(256, 256)))
+    x = torch.arange(1.0, 257).expand(tokens, -1)
+    assert_same(linear(x, weight), x * numbers.float())
 
 
 def extreme_stored(format):

@@ -9,6 +9,7 @@ The sums, which are scaled already, multiply a format's zero and minimum.
 """
 
 from ...codegen import (
+    BFLOAT16,
     FLOAT32,
     INT32,
     Task,
@@ -50,7 +51,7 @@ def packed_span_bytes(packing: Packing) -> int:
 def group_kernel(packing: Packing) -> Task:
     """A "block" of its `PackJob` is TASK_CHANNELS."""
     format, largest_code, size = packing.format, packing.largest_code, packed_span_bytes(packing)
-    is_float = packing is FLOATS
+    is_float, floats = not largest_code, FLOAT32 if packing is FLOATS else BFLOAT16
 
     def pack_groups(job: PackJob, task: int) -> None:
         row, part = divmod(task, job.blocks)
@@ -60,7 +61,7 @@ def group_kernel(packing: Packing) -> Task:
             header = pointer(packed, FLOAT32)
             if is_float:
                 store(header + SCALES, fill(1.0, FLOAT32, GROUPS))
-                store(pointer(packed + HEADER, FLOAT32), _by_halves(x))
+                store(pointer(packed + HEADER, floats), _by_halves(x))
                 continue
             # As integers, inf and NaN are the largest. They so reach every output of their row.
             peaks = reinterpret(group_maxima(reinterpret(absolute(x), INT32), GROUP), FLOAT32)

@@ -15,6 +15,7 @@ from ...codegen import (
     TARGET,
     Format,
     Vector,
+    bfloat16_dot,
     convert,
     dot,
     fill,
@@ -24,8 +25,8 @@ from ...codegen import (
 )
 from ..formats import WeightFormat
 from .groups import FIRST_HALVES, GROUP, SECOND_HALVES
-from .packing import BYTES, CODE_OFFSET, FLOATS, Packing
-from .spans import Span, codes_reader, factor_reader
+from .packing import BFLOATS, BYTES, CODE_OFFSET, FLOATS, Packing
+from .spans import Span, bfloat16_reader, codes_reader, factor_reader
 
 
 class Half(NamedTuple):
@@ -61,7 +62,11 @@ def operands(format: WeightFormat, packing: Packing) -> Operands:
 
     def reader(channels: list[int]) -> Callable[[Span], Half]:
         groups = (channels if format.group < GROUP else FIRST_HALVES)[::16]
-        codes = codes_reader(format, channels, plus)
+        codes = (
+            bfloat16_reader(format, channels)
+            if packing is BFLOATS
+            else codes_reader(format, channels, plus)
+        )
         scales = factor_reader(format, format.scale, groups, 1.0)
         minima = factor_reader(format, format.minimum, groups, 0.0)
 
@@ -93,6 +98,8 @@ def _as_floats(sums: Vector) -> Vector:
 
 def summing(format: WeightFormat, packing: Packing, times: int, lanes: int = LANES) -> Summing:
     """For `times` additions to `lanes` lanes of 32 bits."""
+    if packing is BFLOATS:
+        return Summing(FLOAT32, bfloat16_dot, _as_floats)
     if packing is not BYTES or not TARGET.byte_dot_saturates:
         return Summing(FLOAT32 if packing is FLOATS else INT32, dot, _as_floats)
     if (largest := _largest(format)) is None:

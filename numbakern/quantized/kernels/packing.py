@@ -74,6 +74,7 @@ class Packing:
 
 
 FLOATS = Packing(FLOAT32, 0)
+BFLOATS = Packing(INT16, 0)  # the bits of bfloat16 numbers, for FP8 weights
 WORDS = Packing(INT16, 32767)
 BYTES = Packing(INT8, 127)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from ...codegen import (
     CACHE_LINE,
     FLOAT32,
@@ -27,6 +29,7 @@ from ...codegen import (
     pointer,
     rearranged,
     reinterpret,
+    signed_look_up,
     store,
     where,
 )
@@ -113,6 +116,18 @@ def codes_reader(format: WeightFormat, channels: Sequence[int], plus: int = 0) -
         return replace(read(span.codes))
 
     return entries if format.table else codes
+
+
+def bfloat16_reader(format: WeightFormat, channels: Sequence[int]) -> Reader:
+    """The numbers of an 8-bit float format, exactly, as the bits of bfloat16."""
+    sizes = torch.arange(128, dtype=torch.uint8, device="cpu").view(format.dtype)
+    widen, pick = signed_look_up(sizes.bfloat16().view(torch.int16).tolist()), rearranged(channels)
+
+    @inline
+    def numbers(span: Span) -> Vector:
+        return widen(pick(load(span.codes, None, SPAN)))
+
+    return numbers
 
 
 @inline

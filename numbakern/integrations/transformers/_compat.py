@@ -146,9 +146,10 @@ def untie(model: Any, key: str) -> list[Tie]:
     return removed
 
 
-def _within_adapters(module: Any) -> Any:
+def within_adapters(module: Any) -> Any:
+    """The model's own module, even where an adapter runs a trained copy in its place."""
     inner = getattr(module, "base_layer", getattr(module, "original_module", None))
-    return module if inner is None else _within_adapters(inner)
+    return module if inner is None else within_adapters(inner)
 
 
 def retie(model: Any, ties: Iterable[Tie]) -> None:
@@ -158,8 +159,8 @@ def retie(model: Any, ties: Iterable[Tie]) -> None:
         (target, _, key), (source, _, name) = tie.target.rpartition("."), tie.source.rpartition(".")
         if not getattr(head := module.get_submodule(target), "merged", False):
             setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
-            weight = getattr(_within_adapters(module.get_submodule(source)), name)
-            setattr(_within_adapters(head), key, weight)
+            weight = getattr(within_adapters(module.get_submodule(source)), name)
+            setattr(within_adapters(head), key, weight)
 
 
 def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bool:

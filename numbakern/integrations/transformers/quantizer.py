@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
 from . import _compat, checkpoint, completeness, floats, formats, native, surgery
+from .adapters.files import without_empty_layers
 from .config import METHOD, Int8Config, already_quantised, method_of
 from .deferred import Deferred
 from .experts import Quantised
@@ -176,7 +177,8 @@ class Int8Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         if _compat.saves_only_adapter(model):
             return model.state_dict(), {}
-        return formats.flattened(model) | checkpoint.tripwires(model), {}
+        with without_empty_layers(model):
+            return formats.flattened(model) | checkpoint.tripwires(model), {}
 
 
 def quantize_model(model: Model, config: Int8Config | None = None, **options: Any) -> Model:

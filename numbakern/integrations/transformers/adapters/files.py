@@ -1,10 +1,44 @@
-"""An adapter's file holds floats alone, so that it suits every form of its model."""
+"""An adapter's file holds floats alone, so that it suits every form of its model.
 
+The model's own file holds no trace of an adapter that is gone.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
 from ....quantized.tensor import QuantizedWeight
+from .._compat import within_adapters
 from ..floats import RESIZED, holds_quantized
+from ._compat import is_wrapper
+
+
+@contextmanager
+def without_empty_layers(model: Any) -> Iterator[None]:
+    """PEFT's layers outlive their last adapter, and would put `base_layer` into the names."""
+    places = [
+        (parent, name, layer, within_adapters(layer))
+        for parent in model.modules()
+        for name, layer in parent.named_children()
+        if is_wrapper(layer)
+    ]
+    if places and getattr(model, "peft_config", None):
+        warnings.warn(
+            "this model has adapters, so its tensors are saved under PEFT's names, which "
+            "from_pretrained refuses; save the PeftModel, or call merge_and_unload() or unload() "
+            "first",
+            stacklevel=2,
+        )
+        places = []
+    for parent, name, _, module in places:
+        setattr(parent, name, module)
+    try:
+        yield
+    finally:
+        for parent, name, layer, _ in places:
+            setattr(parent, name, layer)
 
 
 def reading_codes(own: Any) -> Any:

@@ -13,7 +13,7 @@ from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
 from ....quantized.weights import quantize
 from .. import floats
-from .._compat import untie
+from .._compat import untie, within_adapters
 from ..linear import Int8Dense
 from . import _compat, experts
 
@@ -176,7 +176,8 @@ def keeping_ties(own: Any) -> Any:
         except BaseException:
             config.tie_word_embeddings = True  # type: ignore[union-attr]
             raise
-        is_copied = any(hasattr(end, "modules_to_save") for end in ends)
+        left = model.get_input_embeddings(), model.get_output_embeddings()
+        is_copied = left != tuple(map(within_adapters, ends))
         if is_copied or (merge and any(map(_compat.is_wrapper, ends))):
             head = model.get_output_embeddings()
             vars(head).pop("ties", None)

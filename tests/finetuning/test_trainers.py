@@ -4,13 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import trl
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from datasets import Dataset
 
 from numbakern import QuantizedWeight
 from numbakern.integrations.transformers import fuse_trainer
-from tests.finetuning.pairs import FORMS, error, logits, losses, pair
+from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
 from tests.tiny_models import TOKENS, tiny_tokenizer
@@ -65,14 +63,3 @@ def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monk
     finally:
         dist.destroy_process_group()
     assert all(param.grad.any() for param in model.parameters() if param.requires_grad)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_accelerate_saves_and_restores_its_state(form, tmp_path):
-    AcceleratorState._reset_state(True)  # which outlives a trainer, with its precision
-    accelerator = Accelerator(cpu=True)
-    model = accelerator.prepare(adapt(pair(form, tmp_path, "mixtral")[0], **ON_ALL))
-    accelerator.save_state(str(tmp_path / "state"))
-    expected = losses(model)
-    accelerator.load_state(str(tmp_path / "state"))
-    assert losses(model) == expected

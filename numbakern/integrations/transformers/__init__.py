@@ -1,7 +1,7 @@
 """Hugging Face models in int8. Importing this registers the quantiser with transformers."""
 
 from . import versions  # noqa: F401 (checks transformers, before anything imports from it)  # isort: skip
-from . import adapters, methods  # noqa: F401 (these extend PEFT and transformers)  # isort: skip
+from . import accelerating, adapters, methods  # noqa: F401 (these extend others)  # isort: skip
 from .config import Int8Config
 from .quantizer import quantize_model
 from .trainer import fuse_trainer

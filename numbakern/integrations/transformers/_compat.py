@@ -5,8 +5,10 @@ its subclasses stay in `quantizer.py`.
 """
 
 import copy
+import pkgutil
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -195,18 +197,9 @@ def hide_from_data_parallel(names_in: Callable[[Any], list[str]]) -> None:
     transformers.PreTrainedModel._ddp_params_and_buffers_to_ignore = Names()
 
 
-def pickle_accelerator_state_if(is_needed: Callable[[dict[str, Any]], bool]) -> None:
-    """`Accelerator.save_state` then writes no safetensors. `load_state` finds either kind."""
-    try:
-        from accelerate import accelerator
-
-        own = accelerator.save_accelerator_state
-    except (ImportError, AttributeError):
-        return
-
-    def save(folder: Any, model_states: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_needed, model_states)):
-            kwargs["safe_serialization"] = False
-        return own(folder, model_states, *args, **kwargs)
-
-    accelerator.save_accelerator_state = save
+def wrap_in_accelerate(path: str, decorator: Callable[[Any], Any]) -> None:
+    """Nothing happens if accelerate is not installed, or has no such name."""
+    place, _, name = f"accelerate.{path}".rpartition(".")
+    with suppress(ImportError, AttributeError):
+        owner = pkgutil.resolve_name(place)
+        setattr(owner, name, decorator(getattr(owner, name)))

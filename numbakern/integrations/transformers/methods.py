@@ -1,4 +1,4 @@
-"""Methods of transformers, accelerate and torch that would miss or mishandle quantised weights.
+"""Methods of transformers and torch that would miss or mishandle quantised weights.
 
 None has a hook, so they are wrapped here. They behave as before for a float model.
 """
@@ -80,13 +80,8 @@ def _never_broadcast(model: Any) -> list[str]:
     return [prefix + name for prefix in _PEFT_PREFIXES for name in names]
 
 
-def _is_beyond_safetensors(state: dict[str, Any]) -> bool:
-    return any(isinstance(tensor, QuantizedWeight) for tensor in state.values())
-
-
 PreTrainedModel.num_parameters = num_parameters
 PreTrainedModel.resize_token_embeddings = resize_token_embeddings
 nn.Module.requires_grad_ = requires_grad_  # type: ignore[method-assign]
 _compat.before_loading_state(_thaw_for_loading)
 _compat.hide_from_data_parallel(_never_broadcast)
-_compat.pickle_accelerator_state_if(_is_beyond_safetensors)

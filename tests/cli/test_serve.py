@@ -1,4 +1,4 @@
-"""`serve`, through the `openai` client, with one server on loopback."""
+"""`serve`, through the `openai` client, with one server on loopback that runs an adapter."""
 
 import http.client
 import signal
@@ -11,8 +11,10 @@ import pytest
 from numbakern.cli import main
 from tests.support import start_python
 from tests.tiny_chat import saved_chat
+from tests.tiny_models import tiny_model
 
 openai = pytest.importorskip("openai")
+peft = pytest.importorskip("peft")
 serving = pytest.importorskip("numbakern.integrations.serving", exc_type=ImportError)
 HELLO = [{"role": "user", "content": "w10 w11"}]
 CUT_CALL = {"name": "f", "arguments": "{"}
@@ -25,8 +27,16 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(model):
-    process = start_python("-m", "numbakern", "serve", model, "--port", 0)
+def adapter(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("adapter"))
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(tiny_model("llama"), config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def client(model, adapter):
+    process = start_python("-m", "numbakern", "serve", model, "--adapter", adapter, "--port", 0)
     try:
         lines = []
         while not (line := process.stderr.readline()).startswith("serving"):
@@ -63,10 +73,13 @@ def status(client, path, body=b"{}", length=None):
         return connection.getresponse().status
 
 
-def test_both_routes_answer_as_generate_does(client, chat, model, capsys):
-    assert main(["generate", model, "--prompt", "w10 w11", "--max-new-tokens", "6"]) == 0
-    expected = capsys.readouterr().out.strip()
-    assert text(chat()) == expected
+def test_both_routes_answer_as_generate_does(client, chat, model, adapter, capsys):
+    def generated(*more):
+        assert main(["generate", model, "--prompt", "w10 w11", "--max-new-tokens", "6", *more]) == 0
+        return capsys.readouterr().out.strip()
+
+    expected = generated("--adapter", adapter)
+    assert text(chat()) == expected != generated()
     assert "".join(part.choices[0].delta.content or "" for part in chat(stream=True)) == expected
     options = {"model": model, "prompt": "w4 w10 w11 w6 w5", "max_tokens": 6}
     assert client.completions.create(**options).choices[0].text == expected

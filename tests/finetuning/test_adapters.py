@@ -89,6 +89,26 @@ def test_an_initialisation_that_rewrites_weights_is_named(start):
         adapted(quantize_model(tiny_model("llama")), init_lora_weights=start)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_loftq_starts_as_on_the_float_model(form, tmp_path, monkeypatch):
+    def loftq_init(weight, reduced_rank, **_):  # PEFT's needs bitsandbytes
+        coarse = (weight.detach() * 16).round() / 16
+        a = (weight.detach() - coarse)[:reduced_rank].clone()
+        return coarse, a, torch.eye(len(weight), reduced_rank)
+
+    def started(model):
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+        config.init_lora_weights = "loftq"  # the constructor would ask for SciPy
+        config.loftq_config = vars(peft.LoftQConfig())
+        return peft.get_peft_model(model, config)
+
+    monkeypatch.setattr(peft.tuners.lora.layer, "loftq_init", loftq_init)
+    with pytest.warns(UserWarning, match="init_lora_weights='loftq' rewrites.*become float"):
+        ours, theirs = map(started, pair(form, tmp_path))
+    assert trainable(ours) == trainable(theirs)
+    assert error(logits(ours), logits(theirs)) < 5e-4
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": "all-linear"}, {"use_dora": True}],

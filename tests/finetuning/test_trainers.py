@@ -1,5 +1,8 @@
 """TRL, `Trainer` and data parallelism train a quantised model as they do a float one."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +14,7 @@ from numbakern.integrations.transformers import fuse_trainer
 from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
+from tests.support import IS_LONG
 from tests.tiny_models import TOKENS, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -51,6 +55,20 @@ def test_sft_in_mixed_precision_expands_nothing(tmp_path, monkeypatch):
     monkeypatch.delattr(QuantizedWeight, "dequantize")
     (mixed := sft(pair("gguf", tmp_path, "mixtral")[0], tmp_path / "ours", bf16=True)).train()
     assert logged(mixed)[::2] == pytest.approx(logged(exact)[::2], rel=0.02)
+
+
+@pytest.mark.skipif(not IS_LONG, reason="tracing a whole step is slow; HYPOTHESIS_PROFILE=long")
+def test_sft_with_torch_compile_matches_the_eager_run(tmp_path):
+    def run(**options):
+        model = pair("gguf", tmp_path, "mixtral", num_hidden_layers=1)[0]
+        (trainer := sft(model, tmp_path / "run", max_steps=2, **options)).train()
+        return logits(model.eval()), trainer.state.log_history[1]["grad_norm"]
+
+    expected, norm = run()
+    with mock.patch.dict(os.environ):  # where the Trainer may leave its backend
+        result, compiled_norm = run(torch_compile=True, torch_compile_backend="aot_eager")
+    assert compiled_norm == pytest.approx(norm, rel=1e-3)
+    assert error(result, expected) < 1e-3
 
 
 def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monkeypatch):

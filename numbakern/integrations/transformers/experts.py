@@ -13,6 +13,7 @@ from ...moe.activations import ACTIVATIONS
 from ...moe.adapters import Adapters
 from ...moe.experts import Experts
 from ...moe.layer import Int8Experts
+from ...quantized.tensor import QuantizedWeight
 from . import _compat
 from .config import METHOD
 
@@ -58,6 +59,13 @@ def is_installed(module: nn.Module) -> bool:
 def stand_ins(module: nn.Module) -> dict[str, Tensor]:
     """What `install` has left of the module's parameters: their shapes and dtypes."""
     return {k: v for k, v in vars(module).items() if isinstance(v, Tensor) and v.is_meta}
+
+
+def weight_of(held: Int8Experts, key: str) -> QuantizedWeight:
+    """The stack "w1", "w2" or "w3" with its scales, whichever way it is held."""
+    if isinstance(weight := getattr(held, key), QuantizedWeight):
+        return weight
+    return QuantizedWeight("int8", weight, getattr(held, f"scales{key[1]}"))
 
 
 def recognise(module: Any) -> Recipe:
@@ -152,13 +160,9 @@ def uninstall(module: Any, dtype: torch.dtype | None, trains: bool) -> None:
             if key != name:
                 value[:, half] = getattr(held, f"bias{number}")
                 continue
-            codes, scales = getattr(held, f"w{number}"), getattr(held, f"scales{number}")
-            rows = (value.mT if recipe.is_transposed else value)[:, half]
-            if scales is None:
-                for e, matrix in enumerate(rows):
-                    matrix.copy_(codes[e].dequantize())
-            else:
-                torch.mul(codes, scales[..., None], out=rows)
+            weight = weight_of(held, f"w{number}")
+            for e, matrix in enumerate((value.mT if recipe.is_transposed else value)[:, half]):
+                matrix.copy_(weight[e].dequantize())
         setattr(module, key, _compat.mark_loaded(nn.Parameter(value, trains)))
     del module.int8, module.recipe
     module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))

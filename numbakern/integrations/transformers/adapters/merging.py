@@ -14,6 +14,7 @@ from ....quantized.tensor import QuantizedWeight
 from ....quantized.weights import quantize
 from .. import floats
 from .._compat import untie, within_adapters
+from ..experts import weight_of
 from ..linear import Int8Dense
 from . import _compat, experts
 
@@ -30,9 +31,7 @@ class _Change(NamedTuple):
 
 def _weight(module: Any, key: str) -> QuantizedWeight:
     """`key` is "weight", or for a holder of experts "w1", "w2" or "w3"."""
-    if isinstance(weight := getattr(module, key), QuantizedWeight):
-        return weight
-    return QuantizedWeight("int8", weight, getattr(module, f"scales{key[1]}"))
+    return module.weight if key == "weight" else weight_of(module, key)
 
 
 def _put(module: Any, key: str, weight: QuantizedWeight) -> None:
@@ -80,7 +79,7 @@ def _merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = No
     keys = ["w1", "w3"][: 1 + (held.w3 is not None)] if experts.is_first(layer) else ["w2"]
     merged = {}
     for key, part in zip(keys, b.chunk(len(keys), -1), strict=True) if b.any() else ():
-        old = _weight(held, key)
+        old = weight_of(held, key)
         codes, scales = torch.empty(old.shape, dtype=torch.int8), a.new_empty(old.shape[:2])
         for e in range(len(old)):
             codes[e], scales[e] = _rounded(old[e].float().dequantize().addmm_(part[e].T, a[e]), old)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ....decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
 from ....moe.layer import Int8Experts
 from ....quantized.tensor import QuantizedWeight
 from ...native import Unsupported
+from ..experts import weight_of
 from ..linear import Int8Linear
 from . import _compat, adapters
 from .adapters import unwrapped
@@ -77,17 +78,11 @@ def _check_modules(model: Any) -> None:
             raise Unsupported(f"{where} has a hook, or a forward of its own")
 
 
-def _int8(codes: Tensor, scales: Tensor | None, activation_dtype: Any) -> Tensor:
-    if isinstance(codes, QuantizedWeight):
-        return codes.replace(activation_dtype=activation_dtype)
-    return QuantizedWeight("int8", codes, scales, activation_dtype=activation_dtype)
-
-
 def _linear(wrapper: Any) -> Linear:
     module, term = unwrapped(wrapper), adapters.of_dense(wrapper)
     if type(module) is Int8Linear:
-        weight = _int8(module.codes, module.scales, module.activation_dtype)
-        return Linear(weight, module.bias, term)
+        weight = QuantizedWeight("int8", module.codes, module.scales)
+        return Linear(weight.replace(activation_dtype=module.activation_dtype), module.bias, term)
     return Linear(module.weight, getattr(module, "bias", None), term)
 
 
@@ -138,10 +133,11 @@ def _mixture(module: Any) -> Mixture:
     )
     if held is None or held.shard:
         raise Unsupported("the experts are sharded" if held else "some experts are not quantised")
-    w, terms = held.tensors(), adapters.of_experts(module.experts)
-    gate, down, up = (
-        Linear(_int8(w[i], w[3 + i], held.activation_dtype), w[6 + i], terms[i]) for i in range(3)
+    weights = (
+        weight_of(held, f"w{n}").replace(activation_dtype=held.activation_dtype) for n in "123"
     )
+    biases = held.bias1, held.bias2, held.bias3
+    gate, down, up = map(Linear, weights, biases, adapters.of_experts(module.experts))
     is_shared = hasattr(module, "shared_expert")
     return Mixture(
         router=_router(router),

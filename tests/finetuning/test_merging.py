@@ -71,6 +71,13 @@ def test_a_new_adapter_changes_no_bit(tmp_path):
     assert torch.equal(logits(model.merge_and_unload()), before)
 
 
+def test_a_change_to_the_last_row_alone_is_merged(tmp_path):
+    model = adapt(pair("int8", tmp_path)[0], target_modules=["lm_head"])
+    model.lm_head.lora_B["default"].weight.data[-1] = 1
+    expected = logits(model)[..., -1]
+    assert error(logits(model.merge_and_unload())[..., -1], expected) < 2.5e-2
+
+
 @pytest.mark.parametrize("where", ["q_proj", "experts"])
 def test_a_broken_adapter_is_refused_and_stays_unmerged(where, tmp_path):
     model = adapt(pair("int8", tmp_path, "mixtral")[0], **ON_ALL)

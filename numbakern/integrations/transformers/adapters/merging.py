@@ -108,6 +108,14 @@ def _requantised(values: Tensor, old: QuantizedWeight) -> QuantizedWeight:
     return _like(old, *_rounded(values.T if old.is_transposed else values, old))
 
 
+def _differs(values: Tensor, old: QuantizedWeight) -> bool:
+    """By a few rows at a time, since the first ones nearly always tell."""
+    values = values.T if old.is_transposed else values
+    old = old.replace(dtype=torch.float32, is_transposed=False)
+    parts = torch.arange(len(old), device=old.device).split(64)
+    return not all(torch.equal(values[ids], nn.functional.embedding(ids, old)) for ids in parts)
+
+
 def _is_on_dense(layer: Any) -> bool:
     if _compat.is_a(layer, _compat.TUNED_COPY):  # it only swaps modules
         return False
@@ -125,7 +133,7 @@ def merging(own: Any) -> Any:
         module, merged = self.get_base_layer(), list(self.merged_adapters)
         with _on_float_twin(self) as twin:
             own(self, *args, **kwargs)
-        if not torch.equal(twin.weight, module.weight.float()):
+        if _differs(twin.weight, module.weight):
             try:
                 _record(self, module, "weight", _requantised(twin.weight, module.weight))
             except ValueError:

@@ -29,7 +29,7 @@ def stacked(layer: Any, names: Sequence[str], halves: Sequence[slice] = (slice(N
     experts, firsts, seconds = getattr(layer, "num_experts", 1), [], []
     for name in names:
         a, b = (getattr(layer, part)[name].weight.float() for part in ("lora_A", "lora_B"))
-        b = b.T.contiguous().unflatten(0, (-1, experts)).transpose(0, 1)
+        b = b.T.unflatten(0, (-1, experts)).transpose(0, 1)
         firsts.append(a.unflatten(0, (experts, -1)))
-        seconds.append(torch.cat([b[..., half] for half in halves], -1) * layer.scaling[name])
+        seconds.append(torch.cat([b[..., half] for half in halves], -1).mul_(layer.scaling[name]))
     return LowRank(_joined(firsts, 1), _joined(seconds, 1))

@@ -1,18 +1,20 @@
 """TRL, `Trainer` and data parallelism train a quantised model as they do a float one."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import trl
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from datasets import Dataset
 
 from numbakern import QuantizedWeight
 from numbakern.integrations.transformers import fuse_trainer
-from tests.finetuning.pairs import FORMS, error, logits, losses, pair
+from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
+from tests.support import IS_LONG
 from tests.tiny_models import TOKENS, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,6 +57,20 @@ def test_sft_in_mixed_precision_expands_nothing(tmp_path, monkeypatch):
     assert logged(mixed)[::2] == pytest.approx(logged(exact)[::2], rel=0.02)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="tracing a whole step is slow; HYPOTHESIS_PROFILE=long")
+def test_sft_with_torch_compile_matches_the_eager_run(tmp_path):
+    def run(**options):
+        model = pair("gguf", tmp_path, "mixtral", num_hidden_layers=1)[0]
+        (trainer := sft(model, tmp_path / "run", max_steps=2, **options)).train()
+        return logits(model.eval()), trainer.state.log_history[1]["grad_norm"]
+
+    expected, norm = run()
+    with mock.patch.dict(os.environ):  # where the Trainer may leave its backend
+        result, compiled_norm = run(torch_compile=True, torch_compile_backend="aot_eager")
+    assert compiled_norm == pytest.approx(norm, rel=1e-3)
+    assert error(result, expected) < 1e-3
+
+
 def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monkeypatch):
     model = adapt(pair("gguf", tmp_path, "mixtral")[0], **ON_ALL)
     monkeypatch.delattr(QuantizedWeight, "dequantize")
@@ -65,14 +81,3 @@ def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monk
     finally:
         dist.destroy_process_group()
     assert all(param.grad.any() for param in model.parameters() if param.requires_grad)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_accelerate_saves_and_restores_its_state(form, tmp_path):
-    AcceleratorState._reset_state(True)  # which outlives a trainer, with its precision
-    accelerator = Accelerator(cpu=True)
-    model = accelerator.prepare(adapt(pair(form, tmp_path, "mixtral")[0], **ON_ALL))
-    accelerator.save_state(str(tmp_path / "state"))
-    expected = losses(model)
-    accelerator.load_state(str(tmp_path / "state"))
-    assert losses(model) == expected

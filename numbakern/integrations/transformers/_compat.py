@@ -5,8 +5,10 @@ its subclasses stay in `quantizer.py`.
 """
 
 import copy
+import pkgutil
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -146,9 +148,10 @@ def untie(model: Any, key: str) -> list[Tie]:
     return removed
 
 
-def _within_adapters(module: Any) -> Any:
+def within_adapters(module: Any) -> Any:
+    """The model's own module, even where an adapter runs a trained copy in its place."""
     inner = getattr(module, "base_layer", getattr(module, "original_module", None))
-    return module if inner is None else _within_adapters(inner)
+    return module if inner is None else within_adapters(inner)
 
 
 def retie(model: Any, ties: Iterable[Tie]) -> None:
@@ -158,8 +161,8 @@ def retie(model: Any, ties: Iterable[Tie]) -> None:
         (target, _, key), (source, _, name) = tie.target.rpartition("."), tie.source.rpartition(".")
         if not getattr(head := module.get_submodule(target), "merged", False):
             setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
-            weight = getattr(_within_adapters(module.get_submodule(source)), name)
-            setattr(_within_adapters(head), key, weight)
+            weight = getattr(within_adapters(module.get_submodule(source)), name)
+            setattr(within_adapters(head), key, weight)
 
 
 def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bool:
@@ -194,18 +197,9 @@ def hide_from_data_parallel(names_in: Callable[[Any], list[str]]) -> None:
     transformers.PreTrainedModel._ddp_params_and_buffers_to_ignore = Names()
 
 
-def pickle_accelerator_state_if(is_needed: Callable[[dict[str, Any]], bool]) -> None:
-    """`Accelerator.save_state` then writes no safetensors. `load_state` finds either kind."""
-    try:
-        from accelerate import accelerator
-
-        own = accelerator.save_accelerator_state
-    except (ImportError, AttributeError):
-        return
-
-    def save(folder: Any, model_states: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_needed, model_states)):
-            kwargs["safe_serialization"] = False
-        return own(folder, model_states, *args, **kwargs)
-
-    accelerator.save_accelerator_state = save
+def wrap_in_accelerate(path: str, decorator: Callable[[Any], Any]) -> None:
+    """Nothing happens if accelerate is not installed, or has no such name."""
+    place, _, name = f"accelerate.{path}".rpartition(".")
+    with suppress(ImportError, AttributeError):
+        owner = pkgutil.resolve_name(place)
+        setattr(owner, name, decorator(getattr(owner, name)))

@@ -13,7 +13,8 @@ from ....quantized.formats import INT8
 from ....quantized.tensor import QuantizedWeight
 from ....quantized.weights import quantize
 from .. import floats
-from .._compat import untie
+from .._compat import untie, within_adapters
+from ..experts import weight_of
 from ..linear import Int8Dense
 from . import _compat, experts
 
@@ -30,9 +31,7 @@ class _Change(NamedTuple):
 
 def _weight(module: Any, key: str) -> QuantizedWeight:
     """`key` is "weight", or for a holder of experts "w1", "w2" or "w3"."""
-    if isinstance(weight := getattr(module, key), QuantizedWeight):
-        return weight
-    return QuantizedWeight("int8", weight, getattr(module, f"scales{key[1]}"))
+    return module.weight if key == "weight" else weight_of(module, key)
 
 
 def _put(module: Any, key: str, weight: QuantizedWeight) -> None:
@@ -80,7 +79,7 @@ def _merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = No
     keys = ["w1", "w3"][: 1 + (held.w3 is not None)] if experts.is_first(layer) else ["w2"]
     merged = {}
     for key, part in zip(keys, b.chunk(len(keys), -1), strict=True) if b.any() else ():
-        old = _weight(held, key)
+        old = weight_of(held, key)
         codes, scales = torch.empty(old.shape, dtype=torch.int8), a.new_empty(old.shape[:2])
         for e in range(len(old)):
             codes[e], scales[e] = _rounded(old[e].float().dequantize().addmm_(part[e].T, a[e]), old)
@@ -109,6 +108,14 @@ def _requantised(values: Tensor, old: QuantizedWeight) -> QuantizedWeight:
     return _like(old, *_rounded(values.T if old.is_transposed else values, old))
 
 
+def _differs(values: Tensor, old: QuantizedWeight) -> bool:
+    """By a few rows at a time, since the first ones nearly always tell."""
+    values = values.T if old.is_transposed else values
+    old = old.replace(dtype=torch.float32, is_transposed=False)
+    parts = torch.arange(len(old), device=old.device).split(64)
+    return not all(torch.equal(values[ids], nn.functional.embedding(ids, old)) for ids in parts)
+
+
 def _is_on_dense(layer: Any) -> bool:
     if _compat.is_a(layer, _compat.TUNED_COPY):  # it only swaps modules
         return False
@@ -126,7 +133,7 @@ def merging(own: Any) -> Any:
         module, merged = self.get_base_layer(), list(self.merged_adapters)
         with _on_float_twin(self) as twin:
             own(self, *args, **kwargs)
-        if not torch.equal(twin.weight, module.weight.float()):
+        if _differs(twin.weight, module.weight):
             try:
                 _record(self, module, "weight", _requantised(twin.weight, module.weight))
             except ValueError:
@@ -176,7 +183,8 @@ def keeping_ties(own: Any) -> Any:
         except BaseException:
             config.tie_word_embeddings = True  # type: ignore[union-attr]
             raise
-        is_copied = any(hasattr(end, "modules_to_save") for end in ends)
+        left = model.get_input_embeddings(), model.get_output_embeddings()
+        is_copied = left != tuple(map(within_adapters, ends))
         if is_copied or (merge and any(map(_compat.is_wrapper, ends))):
             head = model.get_output_embeddings()
             vars(head).pop("ties", None)

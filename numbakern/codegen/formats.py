@@ -6,7 +6,20 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from .datatypes import BF16, F32, I16, I32, call, constant, element_ir, pieces, resize, retyped, shuffle, suffix
+from .datatypes import (
+    BF16,
+    F32,
+    I16,
+    I32,
+    call,
+    constant,
+    element_ir,
+    pieces,
+    resize,
+    retyped,
+    shuffle,
+    suffix,
+)
 from .target import LANES, TARGET
 
 

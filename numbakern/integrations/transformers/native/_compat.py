@@ -4,11 +4,14 @@ A missing name raises AttributeError, and the model then goes through transforme
 """
 
 import inspect
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
+from torch import Tensor
+from torch.compiler import is_compiling
+from transformers import GenerationConfig, GenerationMixin
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -16,6 +19,15 @@ from ....runtime._compat import forward_hooks
 
 _AUTHORS = ("transformers", "kernels", "torch", "peft", "numbakern")  # kernels is their own hub
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+_STEPS = (  # of transformers' loop over tokens, which a model may override
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+    "_prefill",
+)
+_LOOP_SETTINGS = {"do_sample", "return_dict_in_generate", "is_assistant", "compile_config"}
+_LOOP_SETTINGS |= {"output_attentions", "output_hidden_states", "output_scores", "output_logits"}
+_LOOP_SETTINGS |= {"max_length"}
 
 
 def attention_implementation(config: Any) -> str:
@@ -69,3 +81,41 @@ def has_users_hooks(module: Any) -> bool:
 def cache_name(kind: Any) -> str:
     """What a model's `forward` and its output call the cache. It has been renamed."""
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
+
+
+def around_sampling(loop: Callable[..., Any], keywords: tuple[str, ...]) -> None:
+    """Have greedy search and sampling call `loop(own, model, ids, **given)`.
+
+    transformers keeps its own if that takes other `keywords`, or reads a setting that is new to us.
+    """
+    own = getattr(GenerationMixin, "_sample", None)
+    if not (own and is_original(own) and all(hasattr(GenerationMixin, name) for name in _STEPS)):
+        return
+    read = vars(GenerationConfig()).keys() & inspect.unwrap(own).__code__.co_names
+    if tuple(inspect.signature(own).parameters)[2:-1] != keywords or read - _LOOP_SETTINGS:
+        return
+
+    @wraps(own)
+    def sample(model: Any, *args: Any, **given: Any) -> Any:
+        is_usual = len(args) == 1 and not is_compiling()
+        return loop(own, model, *args, **given) if is_usual else own(model, *args, **given)
+
+    GenerationMixin._sample = sample
+
+
+def generates_as_usual(model: Any) -> bool:
+    steps = [getattr(model, name) for name in (*_STEPS, "__call__")]
+    return all(map(is_original, steps)) and not (
+        has_users_hooks(model)
+        or model._compiled_call_impl
+        or any(name in vars(model) for name in _STEPS)
+    )
+
+
+def prefill(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:
+    """The model's output for those of `ids` that the cache among `inputs` lacks."""
+    return model._prefill(ids, config, inputs, is_first_iteration=not config.is_assistant)
+
+
+def pad_token(config: Any) -> Tensor:
+    return config._pad_token_tensor

@@ -35,7 +35,8 @@ def _forgets(layer: Any) -> bool:
     return layer.is_sliding and not getattr(layer, "record_past", False)
 
 
-def _check(theirs: Any, cache: Cache) -> None:
+def check(theirs: Any, cache: Cache) -> None:
+    """Raise Unsupported unless `cache` can hold what `theirs` does."""
     if type(theirs) is not DynamicCache or theirs.offloading:
         raise Unsupported(f"the cache is a {type(theirs).__name__}, or is offloaded")
     if not theirs.layers:
@@ -85,7 +86,7 @@ def borrow(theirs: Any, decoder: Decoder, batch: int, tokens: int, dtype: torch.
     cache = _still_linked(theirs, decoder, batch) if type(theirs) is DynamicCache else None
     is_new = cache is None
     if cache is None:
-        _check(theirs, cache := decoder.new_cache(batch, dtype))
+        check(theirs, cache := decoder.new_cache(batch, dtype))
         cache.length = theirs.get_seq_length()
     for layer, ours in zip(theirs.layers, cache.layers, strict=True):
         ours.window = layer.sliding_window if _forgets(layer) else None

@@ -21,7 +21,7 @@ _HONOURED = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits
 _HONOURED |= {"return_dict", "cache", "past_key_values"}
 
 
-class _Path(NamedTuple):
+class Path(NamedTuple):
     """How a model runs, for as long as `watch` sees no change."""
 
     watch: Watch
@@ -39,7 +39,7 @@ def _cache_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
     return torch.float16 if is_gguf and dtype is torch.float32 else dtype
 
 
-def _find_path(model: Any) -> _Path:
+def _find_path(model: Any) -> Path:
     decoder, reason, dtype = None, "", torch.float32
     try:
         found = Decoder(description := describe(model))
@@ -49,7 +49,7 @@ def _find_path(model: Any) -> _Path:
         reason = str(error)  # whatever is really wrong, the model's own forward will say
     is_known = model.config.model_type in FAMILIES
     sources = _compat.code_tables(model.config) if is_known else []
-    return _Path(
+    return Path(
         Watch(model, sources, adapters.copied_from(model) if decoder else ()),
         decoder,
         reason,
@@ -57,7 +57,7 @@ def _find_path(model: Any) -> _Path:
     )
 
 
-def _check_call(model: Any, given: dict[str, Any]) -> None:
+def check_call(model: Any, given: dict[str, Any]) -> None:
     for name in given.keys() - _HONOURED:
         if given[name] is not None and not (name in SWITCHES and given[name] is False):
             raise Unsupported(f"{name} was passed")
@@ -81,8 +81,8 @@ def _check_call(model: Any, given: dict[str, Any]) -> None:
         raise Unsupported("the positions mark packed sequences")
 
 
-def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
-    _check_call(model, given)
+def _natively(model: Any, state: State[Path], given: dict[str, Any]) -> Any:
+    check_call(model, given)
     if torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
         raise Unsupported("a gradient is needed")
     theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
@@ -116,7 +116,7 @@ def _natively(model: Any, state: State[_Path], given: dict[str, Any]) -> Any:
     return output if return_dict else output.to_tuple()
 
 
-def _forward(model: Any, state: State[_Path], /, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: Any, state: State[Path], /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
     if len(args) > 2 or given.keys() & kwargs.keys():
         raise Unsupported("later arguments were passed by position")

@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = list(warnings())  # before gguf brings sentencepiece, whose OpenMP starts no pool here
     if arguments.model:
         model, _ = load(arguments.model, arguments.file)
-        from ..integrations.transformers.native import which_path  # once transformers is checked
+        from ..integrations.transformers import which_path  # once transformers is checked
 
         print(f"{'model:':<17}{type(model).__name__}, {model.num_parameters():,} parameters")
         print(f"{'runs on:':<17}{which_path(model)}")

@@ -3,7 +3,8 @@
 from . import versions  # noqa: F401 (checks transformers, before anything imports from it)  # isort: skip
 from . import accelerating, adapters, methods  # noqa: F401 (these extend others)  # isort: skip
 from .config import Int8Config
+from .native import which_path
 from .quantizer import quantize_model
 from .trainer import fuse_trainer
 
-__all__ = ["Int8Config", "fuse_trainer", "quantize_model"]
+__all__ = ["Int8Config", "fuse_trainer", "quantize_model", "which_path"]

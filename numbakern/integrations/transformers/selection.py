@@ -75,7 +75,7 @@ def recipe_for(name: str, module: nn.Module) -> Recipe:
         skip = re.sub(r"\.\d+(?=\.|$)", ".*", name)
         raise ValueError(
             f"cannot quantise {name}, a {type(module).__name__}: {reason}. To leave it in float, "
-            f"pass Int8Config(modules_to_not_convert=[{skip!r}])"
+            f"give Int8Config or numbakern.load modules_to_not_convert=[{skip!r}]"
         ) from None
 
 

@@ -12,5 +12,5 @@ def check(version: str) -> None:
 try:
     import transformers
 except ModuleNotFoundError as error:
-    raise ImportError(f"this needs transformers; run: pip install '{_WANTED}'") from error
+    raise ImportError(f"this needs transformers; run: pip install '{_WANTED}' gguf") from error
 check(transformers.__version__)

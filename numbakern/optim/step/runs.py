@@ -126,7 +126,7 @@ def addresses_of(variant: Variant, format: Format, part: int = 0) -> Inline:
 def _shared(variant: Variant) -> _Shared:
     param_format, master_format = variant.param, variant.param_keeper.extra
     read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
-    average_format, maths, slots = variant.average, variant.maths, variant.slots
+    average_format, maths = variant.average, variant.maths
     read_grads = (PAIRS if variant.param_keeper is PAIRS else NEAREST).read
     is_streaming = not variant.is_sparse
 

@@ -5,7 +5,7 @@ cache, take a fifth of a small model's time. This loop gives the same tokens. It
 any code that could tell the difference.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -50,11 +50,11 @@ def _checked_path(model: Any, ids: Tensor, call: _Call, inputs: dict[str, Any]) 
         raise Unsupported("the mask is of floats")
     if (path := vars(model)[STATE].path(model, True)).decoder is None:
         raise Unsupported(path.reason)
-    caches.check(inputs.get(_compat.cache_name(type(model))), path.decoder.new_cache(len(ids)))
+    caches.check(inputs.get(_compat.cache_name(model.__class__)), path.decoder.new_cache(len(ids)))
     return path
 
 
-def _logits(path: Path, theirs: Any, inputs: dict[str, Any], ids: Tensor) -> Iterator[Tensor]:
+def _logits(path: Path, theirs: Any, inputs: dict[str, Any], ids: Tensor) -> Generator[Tensor]:
     """Of one token after another, which the caller puts into `ids` [B, 1]."""
     assert path.decoder
     positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
@@ -81,7 +81,7 @@ def _choose(scores: Tensor, is_sampled: bool) -> Tensor:
 
 
 def _generate(model: Any, path: Path, ids: Tensor, call: _Call, inputs: dict[str, Any]) -> Any:
-    config, name = call.generation_config, _compat.cache_name(type(model))
+    config, name = call.generation_config, _compat.cache_name(model.__class__)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in call.stopping_criteria)
     logits = _compat.prefill(model, ids, config, inputs).logits
     last, is_done = ids.new_empty(len(ids), 1), ids.new_zeros(len(ids), dtype=torch.bool)

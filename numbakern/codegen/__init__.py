@@ -6,7 +6,7 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
 from .atomics import call_at, fetch_add, observe, pause
 from .compiler import inline, outline
-from .dot import bfloat16_dot, dot, signed_dot
+from .dot import bfloat16_dot, dot, segment_sums, signed_dot
 from .formats import (
     ABSENT,
     BFLOAT16,
@@ -27,7 +27,7 @@ from .kernel import Kernel, Task, kernel, specialised
 from .lanes import end_to_end, group_maxima, group_sums, largest, rearranged, transposed
 from .linking import builtin, c_function
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
-from .memory import broadcast, copy, load, prefetch, store
+from .memory import broadcast, copy, load, prefetch, prefetch_far, store
 from .native import Native
 from .parallel import cached
 from .pointers import across, address_of, down, elements, exists, grid, pointer, stack
@@ -127,11 +127,13 @@ __all__ = [
     "pause",
     "pointer",
     "prefetch",
+    "prefetch_far",
     "rearranged",
     "reinterpret",
     "repeat",
     "round_to",
     "row_of",
+    "segment_sums",
     "sigmoid",
     "signed_dot",
     "signed_look_up",

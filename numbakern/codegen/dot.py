@@ -12,6 +12,7 @@ from .datatypes import (
     I16,
     I32,
     Definition,
+    VectorOf,
     call,
     constant,
     each,
@@ -73,6 +74,32 @@ def bfloat16_dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
 
     return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
+
+
+def segment_sums(largest: int) -> Callable[..., Any]:
+    """For AVX2: sums each four neighbours of 32 int32 lanes, none of them larger than `largest`.
+
+    Two registers become one, twice, and no lane leaves its 128 bits until the end.
+    """
+
+    def halve(builder: ir.IRBuilder, a: Any, b: Any, largest: int) -> Any:
+        if largest < 1 << 15:
+            both = call(builder, "llvm.x86.avx2.packssdw", ir.VectorType(I16, 16), a, b)
+            return call(builder, "llvm.x86.avx2.pmadd.wd", _SUMS, both, constant(both, 1))
+        even = [0, 2, 8, 10, 4, 6, 12, 14]
+        return builder.add(*(shuffle(builder, a, b, [i + odd for i in even]) for odd in (0, 1)))
+
+    @operation
+    def add_up(_: Any, values: VectorOf) -> Definition:
+        def emit(builder: ir.IRBuilder, x: Any) -> Any:
+            a, b, c, d = pieces(builder, x, 4)
+            halves = halve(builder, a, b, largest), halve(builder, c, d, largest)
+            sums = halve(builder, *halves, 2 * largest)
+            return shuffle(builder, sums, sums, [0, 4, 1, 5, 2, 6, 3, 7])
+
+        return each(VectorOf(types.int32, LANES, values.shape), (values,), emit)
+
+    return add_up
 
 
 def _by_register(emit: Callable[..., Any], builder: ir.IRBuilder, a: Any, b: Any, sums: Any) -> Any:

@@ -69,6 +69,14 @@ def _copy(builder: ir.IRBuilder, to: Any, source: Any, count: Any, format: Forma
     cgutils.raw_memcpy(builder, to, source, count, format.size)
 
 
+def _on_stack(builder: ir.IRBuilder, values: Any) -> Any:
+    """Numba's own helper would also zero the room, on the usual path too."""
+    with builder.goto_entry_block():
+        room = builder.alloca(values.type)
+    builder.store(values, room)
+    return room
+
+
 def _read(builder: ir.IRBuilder, address: Any, format: Format, lanes: int, count: Any) -> Any:
     computed = ir.VectorType(element_ir(format.computed), lanes)
     if format == ABSENT:
@@ -88,7 +96,7 @@ def _read(builder: ir.IRBuilder, address: Any, format: Format, lanes: int, count
         if TARGET.has_masks:
             name, mask = f"llvm.masked.load.{suffix(stored)}.p0", _mask(builder, count, lanes)
             return call(builder, name, stored, address, I32(1), mask, stored(None))
-        room = cgutils.alloca_once_value(builder, stored(None))
+        room = _on_stack(builder, stored(None))
         _copy(builder, room, address, count, format)
         return builder.load(room)
 
@@ -121,7 +129,7 @@ def _write(builder: ir.IRBuilder, address: Any, format: Format, values: Any, cou
                 builder, name, ir.VoidType(), stored, address, I32(1), _mask(builder, count, lanes)
             )
         else:
-            _copy(builder, address, cgutils.alloca_once_value(builder, stored), count, format)
+            _copy(builder, address, _on_stack(builder, stored), count, format)
 
     _whole_or_part(builder, count, lanes, whole, part)
 
@@ -171,18 +179,27 @@ def broadcast(_: Any, source: Any) -> Definition:
     return each(result, (source,), emit)
 
 
-@operation
-def prefetch(_: Any, source: Any, lanes: Any = None) -> Definition:
-    """Start fetching the cache lines of `lanes` numbers, or of one. Any address is harmless."""
-
+def _prefetching(source: Any, lanes: Any, locality: int) -> Definition:
     def emit(builder: ir.IRBuilder, address: Any, _: Any) -> None:
-        read, keep, data = I32(0), I32(3), I32(1)
+        read, keep, data = I32(0), I32(locality), I32(1)
         size = 0 if source.to == ABSENT else literal(lanes) * source.to.size
         for offset in range(0, size, CACHE_LINE):
             line = builder.gep(address, [I64(offset)])
             call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
     return each(types.void, given(source, lanes), emit)
+
+
+@operation
+def prefetch(_: Any, source: Any, lanes: Any = None) -> Definition:
+    """Start fetching the cache lines of `lanes` numbers, or of one. Any address is harmless."""
+    return _prefetching(source, lanes, 3)
+
+
+@operation
+def prefetch_far(_: Any, source: Any, lanes: Any = None) -> Definition:
+    """As `prefetch`, but only into the second-level cache, which can wait for more lines."""
+    return _prefetching(source, lanes, 2)
 
 
 @infer_global(operator.getitem)

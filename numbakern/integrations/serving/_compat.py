@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise ImportError(
         "serving needs transformers 5.27 or later, fastapi, openai and uvicorn; "
-        "run: pip install 'transformers>=5.27,<6' fastapi openai uvicorn"
+        "run: pip install 'transformers>=5.27,<6' gguf fastapi openai uvicorn"
     ) from error
 
 __all__ = [

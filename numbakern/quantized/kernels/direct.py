@@ -14,6 +14,7 @@ from ...codegen import (
     Pointer,
     Vector,
     across,
+    convert,
     dot,
     down,
     fill,
@@ -23,8 +24,10 @@ from ...codegen import (
     outline,
     pointer,
     prefetch,
+    prefetch_far,
     rearranged,
     repeat,
+    segment_sums,
     stack,
     store,
     totals,
@@ -41,13 +44,15 @@ from .groups import (
     SUMS,
     packed_span_bytes,
 )
-from .operands import operands, summing
+from .operands import largest_sum, operands, summing
 from .packing import BYTES, Packing
 from .products import Product
 from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
 
 MAX_ROWS = 512  # in a task
 PREFETCH_BYTES = 3072  # ahead, in one stream: taking turns among several measured slower
+# Floats have so many lines to a span that fetching them into the first-level cache stalls the loop.
+FAR_BYTES = 8192 if LANES == 16 else 2048  # as measured on Zen 4, and on Zen 3
 BUNCH = 8  # rows whose lanes are added up together, which costs less than one by one
 
 
@@ -56,13 +61,30 @@ def _lanes(packing: Packing) -> int:
     return max(LANES if packing is BYTES else 2 * LANES, GROUPS)
 
 
+def _scaling(packing: Packing, largest: int) -> Callable[[Vector, Vector, Vector], Vector]:
+    """sums += products * scales, where a group's products fill several neighbouring lanes."""
+    lanes, add_up = HALF // packing.per_lane, segment_sums(largest)
+    spread = rearranged(lane * GROUPS // lanes for lane in range(lanes))
+
+    @inline
+    def lane_by_lane(products: Vector, scales: Vector, sums: Vector) -> Vector:
+        return dot(convert(products, FLOAT32), spread(scales), sums)
+
+    @inline
+    def group_by_group(products: Vector, scales: Vector, sums: Vector) -> Vector:
+        return multiply_add(convert(add_up(products), FLOAT32), scales, sums)
+
+    return group_by_group if packing is BYTES and LANES == GROUPS else lane_by_lane
+
+
 @cache
 def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
     first_of, second_of, has_offsets = operands(format, packing)
     is_split, number, lanes = format.group < GROUP, packing.format, HALF // packing.per_lane
-    sum_format, add, settle = summing(format, packing, 1 if is_split else 2, lanes)
+    times = 1 if is_split else 2
+    sum_format, add, settle = summing(format, packing, times, lanes)
     sum_lanes = 4 * lanes // sum_format.size
-    spread = rearranged(lane * GROUPS // lanes for lane in range(lanes))
+    add_scaled = _scaling(packing, largest_sum(format, packing, times))
 
     @inline
     def add_span(
@@ -74,11 +96,11 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[
         x_scales = load(header + SCALES, None, GROUPS)
         products = add(first.codes, load(x, None, HALF), zeros)
         if is_split:
-            sums = dot(settle(products), spread(first.scales * x_scales), sums)
+            sums = add_scaled(settle(products), first.scales * x_scales, sums)
             products = add(second.codes, load(x + HALF, None, HALF), zeros)
         else:
             products = add(second.codes, load(x + HALF, None, HALF), products)
-        sums = dot(settle(products), spread(second.scales * x_scales), sums)
+        sums = add_scaled(settle(products), second.scales * x_scales, sums)
         if has_offsets and is_split:
             excess = multiply_add(first.offsets, load(header + FIRST_SUMS, None, GROUPS), excess)
         if has_offsets:
@@ -96,6 +118,7 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
     size, packed_size, lanes = span_bytes(format), packed_span_bytes(packing), _lanes(packing)
     token_stride, widened = BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
     all_lanes, share = width * token_stride, -GROUPS / lanes
+    fetch, ahead = (prefetch, PREFETCH_BYTES) if format.codes else (prefetch_far, FAR_BYTES)
 
     @inline
     def multiply_row(product: Product, row: int, x: Pointer, spare: Pointer, out: Pointer) -> None:
@@ -103,7 +126,7 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
         excess, k = repeat(fill(0.0, FLOAT32, GROUPS), 1, width), 0
         while k < product.layout.channels:
             span = span_at(product.matrix, product.layout, row, k, spare)
-            prefetch(span.codes + PREFETCH_BYTES, size)
+            fetch(span.codes + ahead, size)
             sums, excess = add_span(span, x, sums, excess)
             k, x = k + SPAN, x + packed_size
         store(across(out, token_stride, width, width), multiply_add(widened(excess), share, sums))

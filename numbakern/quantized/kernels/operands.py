@@ -84,7 +84,7 @@ def operands(format: WeightFormat, packing: Packing) -> Operands:
 
 
 class Summing(NamedTuple):
-    """From zeros of `format`, sums = add(codes, x, sums) a few times; settle(sums) is float32."""
+    """From zeros of `format`, sums = add(codes, x, sums) a few times; settle(sums) has 32 bits."""
 
     format: Format
     add: Callable[[Vector, Vector, Vector], Vector]
@@ -92,24 +92,29 @@ class Summing(NamedTuple):
 
 
 @inline
-def _as_floats(sums: Vector) -> Vector:
-    return convert(sums, FLOAT32)
+def _as_they_are(sums: Vector) -> Vector:
+    return sums
+
+
+def largest_sum(format: WeightFormat, packing: Packing, times: int) -> int:
+    """The size that `times` additions can give to a lane of 32 bits."""
+    return times * packing.per_lane * (_largest(format) or 255) * packing.largest_code
 
 
 def summing(format: WeightFormat, packing: Packing, times: int, lanes: int = LANES) -> Summing:
     """For `times` additions to `lanes` lanes of 32 bits."""
     if packing is BFLOATS:
-        return Summing(FLOAT32, bfloat16_dot, _as_floats)
+        return Summing(FLOAT32, bfloat16_dot, _as_they_are)
     if packing is not BYTES or not TARGET.byte_dot_saturates:
-        return Summing(FLOAT32 if packing is FLOATS else INT32, dot, _as_floats)
-    if (largest := _largest(format)) is None:
-        return Summing(INT32, signed_dot, _as_floats)
-    if 2 * times * largest * packing.largest_code >= 1 << 15:
-        return Summing(INT32, dot, _as_floats)
+        return Summing(FLOAT32 if packing is FLOATS else INT32, dot, _as_they_are)
+    if _largest(format) is None:
+        return Summing(INT32, signed_dot, _as_they_are)
+    if largest_sum(format, packing, times) >= 1 << 16:
+        return Summing(INT32, dot, _as_they_are)
     pairs = 2 * lanes
 
     @inline
     def widen(sums: Vector) -> Vector:
-        return _as_floats(dot(sums, fill(1, INT16, pairs), fill(0, INT32, lanes)))
+        return dot(sums, fill(1, INT16, pairs), fill(0, INT32, lanes))
 
     return Summing(INT16, dot, widen)  # which saves one multiplication in two

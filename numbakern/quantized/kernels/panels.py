@@ -21,6 +21,7 @@ from ...codegen import (
     Pointer,
     across,
     broadcast,
+    convert,
     down,
     fill,
     grid,
@@ -44,8 +45,7 @@ from .products import MAX_TOKENS, Product
 from .spans import MAX_SPAN_BYTES, SPAN, span_bytes, span_finder
 
 # A tile is VECTORS x TOKENS sums twice over, as integers and as floats, and a few operands.
-VECTORS = 2
-TOKENS = 6 if TARGET.registers == 32 else 3
+VECTORS, TOKENS = (2, 6) if TARGET.registers == 32 else (4, 2)
 ROWS = VECTORS * LANES
 TILE = ROWS * TOKENS
 ALL_SUMS = ROWS * MAX_TOKENS
@@ -77,7 +77,7 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., None]:
                     products = add(codes, reinterpret(broadcast(x + word), number), products)
                 if is_split or half:
                     place = group + (half * SECOND if is_split else 0)
-                    scaled = settle(products) * load(panel + place * ROWS)
+                    scaled = convert(settle(products), FLOAT32) * load(panel + place * ROWS)
                     sums, products = (
                         multiply_add(scaled, broadcast(x + (SCALES + group)), sums),
                         zeros,

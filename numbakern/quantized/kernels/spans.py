@@ -61,18 +61,18 @@ def span_bytes(format: WeightFormat) -> int:
 @cache
 def span_finder(format: WeightFormat) -> Callable[[Matrix, Layout, int, int, Pointer], Span]:
     block, block_bytes, size = format.block, format.block_bytes, span_bytes(format)
+    # Pieces of a known size need no call of memcpy, which would cost the loop its registers.
+    may_be_short, piece = block < SPAN, block_bytes if block > 1 else CACHE_LINE
 
     @inline
     def span_at(matrix: Matrix, layout: Layout, row: int, first: int, spare: Pointer) -> Span:
         """A row's last span may be short. It is then copied to `spare`, and filled with zeros."""
         codes = matrix.codes + (row * layout.row_stride + (first >> 8) * size)
-        if first + SPAN > layout.channels:
+        if may_be_short and first + SPAN > layout.channels:
             store(spare, fill(0, INT8, size))
             left = (layout.channels - first) // block * block_bytes
-            for i in range(
-                0, left, CACHE_LINE
-            ):  # a call of memcpy would cost the loop its registers
-                store(spare + i, load(codes + i, left - i, CACHE_LINE))
+            for i in range(0, left, piece):
+                store(spare + i, load(codes + i, piece if block > 1 else left - i, piece))
             codes = spare
         return Span(codes, matrix.scales, row, layout.scales_stride, first, layout.channels)
 

@@ -63,7 +63,8 @@ class Target:
     @property
     def has_bfloat16(self) -> bool:
         """Whether it rounds to bfloat16, multiplies pairs of them, and looks up 128 bytes."""
-        return self.lanes == 16 and self.has("avx512bf16", "avx512vbmi")
+        is_typed = llvm.llvm_version_info[0] >= 16  # before that, its intrinsics took integers
+        return is_typed and self.lanes == 16 and self.has("avx512bf16", "avx512vbmi")
 
     @property
     def has_pair_dot(self) -> bool:

@@ -12,7 +12,7 @@ demo-model: $(VENV)/.dev
 	$(BIN)/numbakern generate ibm-granite/granite-3.1-1b-a400m-instruct --prompt "What is a heron?"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,8 +20,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test-long: $(VENV)/.dev
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 -m hypothesis
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 tests/codegen/test_targets.py
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 --dist worksteal -m "hypothesis or long"
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 tests/codegen/test_targets.py -m "not long"
 
 test-arm: $(VENV)/.dev
 	tests/emulation/run $(BIN)

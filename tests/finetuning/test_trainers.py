@@ -14,7 +14,6 @@ from numbakern.integrations.transformers import fuse_trainer
 from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
-from tests.support import IS_LONG
 from tests.tiny_models import TOKENS, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,7 +56,7 @@ def test_sft_in_mixed_precision_expands_nothing(tmp_path, monkeypatch):
     assert logged(mixed)[::2] == pytest.approx(logged(exact)[::2], rel=0.02)
 
 
-@pytest.mark.skipif(not IS_LONG, reason="tracing a whole step is slow; HYPOTHESIS_PROFILE=long")
+@pytest.mark.long
 def test_sft_with_torch_compile_matches_the_eager_run(tmp_path):
     def run(**options):
         model = pair("gguf", tmp_path, "mixtral", num_hidden_layers=1)[0]

@@ -22,7 +22,7 @@ from numbakern import lang
 from numbakern.codegen import native
 from numbakern.optim import FusedLion, FusedRMSprop
 from numbakern.optim.reference import Reference
-from tests.support import IS_LONG, parameter, torch_writes, train, twins
+from tests.support import parameter, torch_writes, train, twins
 
 
 class Subclass(torch.Tensor):
@@ -67,7 +67,9 @@ EXPRESSIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64][: 1 + IS_LONG])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_python_means_the_same_in_the_kernel_in_torch_and_on_hyperparameters(name, dtype):
     expression = EXPRESSIONS[name]

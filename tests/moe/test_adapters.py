@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from numbakern.moe import reference
@@ -11,6 +11,7 @@ from numbakern.moe.experts import Experts, flatten
 from numbakern.moe.layer import Int8Experts
 from numbakern.quantized.low_rank import LowRank
 from numbakern.runtime import scratch
+from tests.moe.kinks import jumps
 from tests.moe.test_formats import BOUNDS, MIXES, experts_in
 from tests.support import random_experts, worst_error
 
@@ -46,15 +47,28 @@ def inputs(w, tokens, chosen=2, dtype=torch.float32):
 def errors(layer, exact, adapters, routed):
     """Of the result, and the worst of all gradients'."""
     y = layer.weighted_sum(*routed, adapters)
-    expected = reference.experts(*routed, merged(exact, adapters), layer.activation, layer.limit)
     leaves = [*routed[::2], *(factor for factor in adapters.factors() if factor is not None)]
     upstream = torch.randn_like(y)
-    got, wanted = (torch.autograd.grad((t * upstream).sum(), leaves) for t in (y, expected))
-    pairs = zip(got, wanted, strict=True)
-    return worst_error(y, expected), max(worst_error(a.flatten(), b.flatten()) for a, b in pairs)
+
+    def expected(w):
+        return reference.experts(*routed, merged(w, adapters), layer.activation, layer.limit)
+
+    def gradients(result):
+        return [g.double() for g in torch.autograd.grad((result * upstream).sum(), leaves)]
+
+    got, wanted = gradients(y), gradients(expected(exact))
+    misses = [(a - b).norm() for a, b in zip(got, wanted, strict=True)]
+    if layer.limit:
+        allowed = jumps(lambda w: gradients(expected(w)), exact, y.dtype)
+        misses = [miss - jump.norm() for miss, jump in zip(misses, allowed, strict=True)]
+    sizes = torch.stack([gradient.norm() for gradient in wanted])
+    if len(y) == 1:  # A whole gradient may then be a multiple of one sum, whose terms can cancel.
+        sizes = sizes.clamp(min=sizes.max() / 10)
+    return worst_error(y, expected(exact)), float((torch.stack(misses) / sizes).max())
 
 
 @settings(max_examples=settings().max_examples // 2)
+@example(shape=(1, 56, 93), ranks=(1, 1), tokens=1, gated=True, biased=True, seed=56)
 @given(
     shape=st.tuples(st.integers(1, 5), st.integers(8, 300), st.integers(8, 300)),
     ranks=st.sampled_from([(1, 1), (8, 8), (3, 0), (0, 5), (19, 10)]),
@@ -69,7 +83,7 @@ def test_outputs_and_all_gradients_match_float64(shape, ranks, tokens, gated, bi
     layer, adapters = Int8Experts(w, limit=2.0), random_adapters(w, *ranks)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scratch, "MAX_CHUNK_TOKENS", 100)
-        assert max(errors(layer, w, adapters, inputs(w, tokens, chosen=3))) < 2e-5
+        assert max(errors(layer, w, adapters, inputs(w, tokens, chosen=3))) < 1e-5
 
 
 @pytest.mark.parametrize("apart", [(), (0, 1, 2)])

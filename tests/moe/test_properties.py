@@ -1,10 +1,11 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from numbakern.moe import fused_experts, reference
 from numbakern.moe.activations import ACTIVATIONS
+from tests.moe.kinks import jumps
 from tests.support import BOUNDS, expected_output, random_experts, random_layer, worst_error
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -19,6 +20,10 @@ def call(x, indices, weights, experts, **options):
     return fused_experts(x, indices, weights, *experts[:6], **biases, **options)
 
 
+@example(  # One gate is 3e-5 from the limit.
+    tokens=5, widths=(129, 129), count=3, chosen=4, dtype=torch.bfloat16, index_dtype=torch.int32,
+    activation="silu", limit=0.75, gated=True, biased=True, seed=3,
+)  # fmt: skip
 @given(
     tokens=TOKENS,
     widths=st.tuples(WIDTHS, WIDTHS).filter(lambda pair: min(pair) < 1000),
@@ -47,11 +52,16 @@ def test_experts_and_their_gradients_match_float64(
 
     grad = torch.randn_like(y)
     grad_x, grad_weights = torch.autograd.grad(y, (x, weights), grad)
-    exact_x, exact_weights = torch.autograd.grad(expected, (x, weights), grad.double())
+
+    def exact_gradients(w):
+        exact = reference.experts(x, indices, weights, w, activation, limit)
+        return torch.autograd.grad(exact, (x, weights), grad.double())
+
+    exact_x, exact_weights = exact_gradients(experts)
     errors = (grad_x.double() - exact_x).norm(dim=1) / exact_x.double().norm(dim=1)
     if limit or activation in ("relu", "clamped_swiglu"):
-        # At a kink, rounding may put a hidden value on the other side, where the slope jumps.
-        assert errors.max() <= 0.5
+        jump = jumps(exact_gradients, experts, dtype)[0].norm(dim=1) / exact_x.double().norm(dim=1)
+        assert (errors <= BOUNDS[dtype] + jump).all()
         assert tokens < 8 or errors.median() <= BOUNDS[dtype]
     else:
         assert errors.max() <= BOUNDS[dtype]

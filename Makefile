@@ -21,7 +21,6 @@ lint: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 --dist worksteal -m "hypothesis or long"
-	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -n 2 tests/codegen/test_targets.py -m "not long"
 
 test-arm: $(VENV)/.dev
 	tests/emulation/run $(BIN)

@@ -27,7 +27,15 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("level", LEVELS)
+def levels(names, quick):
+    """Each compiles for minutes, so `make test` takes a few, and `make test-long` all."""
+    return [
+        name if name in quick and not IS_LONG else pytest.param(name, marks=pytest.mark.long)
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize("level", levels(LEVELS, quick=["avx2"]))
 def test_kernel_properties_hold(level):
     if not runs_here(LEVELS[level]) or (str(LEVELS[level]) == str(TARGET) and not IS_LONG):
         pytest.skip("this machine cannot run it, or the rest of the suite does")
@@ -40,7 +48,7 @@ def test_kernel_properties_hold(level):
     )
 
 
-@pytest.mark.parametrize("level", INSTRUCTIONS)
+@pytest.mark.parametrize("level", levels(INSTRUCTIONS, quick=["avx512-vnni", "neon-dotprod"]))
 def test_kernels_compile_and_use_the_best_instructions(level):
     assembly = run_python(
         """

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbakern.moe import reference
@@ -44,31 +44,28 @@ def inputs(w, tokens, chosen=2, dtype=torch.float32):
     return x.requires_grad_(), torch.randint(len(w.w1), (tokens, chosen)), weights.requires_grad_()
 
 
-def errors(layer, exact, adapters, routed):
-    """Of the result, and the worst of all gradients'."""
-    y = layer.weighted_sum(*routed, adapters)
+def errors(layer, exact, adapters, routed, at_once=1000):
+    """Of the result, and the worst of all gradients', over calls of `at_once` tokens."""
+    calls = zip(*(tensor.split(at_once) for tensor in routed), strict=True)
+    y = torch.cat([layer.weighted_sum(*call, adapters) for call in calls])
     leaves = [*routed[::2], *(factor for factor in adapters.factors() if factor is not None)]
     upstream = torch.randn_like(y)
 
-    def expected(w):
+    def exact_result(w):
         return reference.experts(*routed, merged(w, adapters), layer.activation, layer.limit)
 
     def gradients(result):
-        return [g.double() for g in torch.autograd.grad((result * upstream).sum(), leaves)]
+        return torch.autograd.grad((result * upstream).sum(), leaves)
 
-    got, wanted = gradients(y), gradients(expected(exact))
-    misses = [(a - b).norm() for a, b in zip(got, wanted, strict=True)]
-    if layer.limit:
-        allowed = jumps(lambda w: gradients(expected(w)), exact, y.dtype)
-        misses = [miss - jump.norm() for miss, jump in zip(misses, allowed, strict=True)]
-    sizes = torch.stack([gradient.norm() for gradient in wanted])
-    if len(y) == 1:  # A whole gradient may then be a multiple of one sum, whose terms can cancel.
-        sizes = sizes.clamp(min=sizes.max() / 10)
-    return worst_error(y, expected(exact)), float((torch.stack(misses) / sizes).max())
+    if layer.limit:  # A token within rounding of the limit has no one right gradient.
+        jump = jumps(lambda w: gradients(exact_result(w))[0], exact, y.dtype)
+        upstream[jump > 1e-3] = 0
+    expected = exact_result(exact)
+    pairs = zip(gradients(y), gradients(expected), strict=True)
+    return worst_error(y, expected), max(worst_error(a.flatten(), b.flatten()) for a, b in pairs)
 
 
 @settings(max_examples=settings().max_examples // 2)
-@example(shape=(1, 56, 93), ranks=(1, 1), tokens=1, gated=True, biased=True, seed=56)
 @given(
     shape=st.tuples(st.integers(1, 5), st.integers(8, 300), st.integers(8, 300)),
     ranks=st.sampled_from([(1, 1), (8, 8), (3, 0), (0, 5), (19, 10)]),
@@ -81,9 +78,11 @@ def test_outputs_and_all_gradients_match_float64(shape, ranks, tokens, gated, bi
     torch.manual_seed(seed)
     w = random_experts(*shape, gated, biased)
     layer, adapters = Int8Experts(w, limit=2.0), random_adapters(w, *ranks)
+    # Several calls, since one token's gradient can be a multiple of a single sum that cancels.
+    routed = inputs(w, max(tokens, 6), chosen=3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scratch, "MAX_CHUNK_TOKENS", 100)
-        assert max(errors(layer, w, adapters, inputs(w, tokens, chosen=3))) < 1e-5
+        assert max(errors(layer, w, adapters, routed, at_once=tokens)) < 1e-5
 
 
 @pytest.mark.parametrize("apart", [(), (0, 1, 2)])

@@ -52,16 +52,15 @@ def test_experts_and_their_gradients_match_float64(
 
     grad = torch.randn_like(y)
     grad_x, grad_weights = torch.autograd.grad(y, (x, weights), grad)
-
-    def exact_gradients(w):
-        exact = reference.experts(x, indices, weights, w, activation, limit)
-        return torch.autograd.grad(exact, (x, weights), grad.double())
-
-    exact_x, exact_weights = exact_gradients(experts)
+    exact_x, exact_weights = torch.autograd.grad(expected, (x, weights), grad.double())
     errors = (grad_x.double() - exact_x).norm(dim=1) / exact_x.double().norm(dim=1)
     if limit or activation in ("relu", "clamped_swiglu"):
-        jump = jumps(exact_gradients, experts, dtype)[0].norm(dim=1) / exact_x.double().norm(dim=1)
-        assert (errors <= BOUNDS[dtype] + jump).all()
+
+        def exact_gradient(w):
+            exact = reference.experts(x, indices, weights, w, activation, limit)
+            return torch.autograd.grad(exact, x, grad.double())[0]
+
+        assert (errors <= BOUNDS[dtype] + jumps(exact_gradient, experts, dtype)).all()
         assert tokens < 8 or errors.median() <= BOUNDS[dtype]
     else:
         assert errors.max() <= BOUNDS[dtype]

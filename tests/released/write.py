@@ -25,10 +25,10 @@ OPTIMIZERS = {
 }
 
 
-def optimizers(folder):
+def optimizers(folder, cases=OPTIMIZERS, shape=(70,)):
     stored, pickled = {}, {}
-    for name, (kind, dtype, options) in OPTIMIZERS.items():
-        param, grads = torch.randn(70).to(dtype), torch.randn(4, 70).to(dtype)
+    for name, (kind, dtype, options) in cases.items():
+        param, grads = torch.randn(shape).to(dtype), torch.randn(4, *shape).to(dtype)
         optimizer = kind([param], lr=0.01, **options)
         for step, param.grad in enumerate(grads):
             if step == 2:

@@ -1,6 +1,7 @@
 """Serve one model on OpenAI's chat and completions routes."""
 
 import argparse
+import signal
 import socket
 import sys
 from functools import partial
@@ -59,4 +60,6 @@ def run(arguments: argparse.Namespace) -> None:
     with _listen(arguments.host, arguments.port) as listener:  # first, since loading takes long
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+        # uvicorn repeats the signal once it has stopped, and the default would skip all clean-up.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         serve(served, listener, partial(print, f"serving {served.name} at {url}", file=sys.stderr))

@@ -4,7 +4,7 @@ import http.client
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -34,22 +34,32 @@ def adapter(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def client(model, adapter):
-    process = start_python("-m", "numbakern", "serve", model, "--adapter", adapter, "--port", 0)
+@contextmanager
+def running(*arguments):
+    """A server's process, and its address."""
+    process = start_python("-m", "numbakern", "serve", *arguments, "--port", 0)
     try:
         lines = []
         while not (line := process.stderr.readline()).startswith("serving"):
             assert line, "".join(lines)
             lines.append(line)
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        url = line.split()[-1]
-        yield openai.OpenAI(base_url=url, api_key="-", max_retries=0, http_client=direct)
+        yield process, line.split()[-1]
+    finally:
+        process.kill()
+
+
+def connected(url):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=url, api_key="-", max_retries=0, http_client=direct)
+
+
+@pytest.fixture(scope="module")
+def client(model, adapter):
+    with running(model, "--adapter", adapter) as (process, url):
+        yield connected(url)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=60)[1]
         assert process.returncode == 130
-    finally:
-        process.kill()
 
 
 @pytest.fixture
@@ -163,6 +173,15 @@ def test_it_survives_abandoned_requests(chat):
     with pytest.raises(openai.APITimeoutError):
         chat(max_tokens=1000, timeout=0.05)
     assert text(chat()) == expected
+
+
+def test_sigterm_ends_it_cleanly(model):
+    with running(model) as (process, url):
+        assert connected(url).models.list().data
+        process.terminate()
+        # This also waits for the model's process, which holds the same pipes.
+        assert process.communicate(timeout=60)[1] == ""
+        assert process.returncode == 0
 
 
 def test_a_port_in_use_is_named(model, capsys):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from . import compiling, loading, sampling
+from .signals import exit_on
 
 
 def _port(text: str) -> int:
@@ -60,6 +61,6 @@ def run(arguments: argparse.Namespace) -> None:
     with _listen(arguments.host, arguments.port) as listener:  # first, since loading takes long
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-        # uvicorn repeats the signal once it has stopped, and the default would skip all clean-up.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        serve(served, listener, partial(print, f"serving {served.name} at {url}", file=sys.stderr))
+        announce = partial(print, f"serving {served.name} at {url}", file=sys.stderr)
+        with exit_on(signal.SIGTERM, 0):  # uvicorn repeats the signal once it has stopped
+            serve(served, listener, announce)

@@ -9,7 +9,6 @@
 
 import shutil
 import signal
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +18,7 @@ from filelock import FileLock
 
 from ..runtime.interrupts import uninterrupted
 from .destination import holds
+from .signals import exit_on
 
 _INFIX, _MARKER = ".partial-", "numbakern-staging"
 
@@ -50,11 +50,7 @@ def beside(out: Path) -> Iterator[Path]:
     out.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-            if (
-                signal.getsignal(number) == signal.SIG_DFL
-            ):  # under nohup it is ignored, and stays so
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
+            stack.enter_context(exit_on(number, 128 + number))
         work = Path(tempfile.mkdtemp(prefix=f".{out.name}{_INFIX}", dir=out.parent))
         try:
             stack.enter_context(FileLock(work / "lock"))

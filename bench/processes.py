@@ -10,12 +10,12 @@ import time
 
 import torch
 import torch.distributed as dist
+from numbakern.runtime.program import Program
 
 from numbakern.moe import shard_experts
 from numbakern.optim import FusedAdamW
 from numbakern.quantized.kernels.products import MatmulJob
 from numbakern.runtime import stalls, threads
-from numbakern.runtime.program import Program
 from numbakern.speedtest import layers
 from numbakern.speedtest import optimizers as shared
 from numbakern.speedtest.timing import OURS, Contender, Result, race

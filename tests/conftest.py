@@ -28,12 +28,11 @@ def seeded():
 def backend(request):
     before = numbakern.get_backend()
     numbakern.set_backend(request.param)
-    with pytest.MonkeyPatch.context() as patch:
-        # Small calls too go to the backend's threads, however busy the machine is.
-        patch.setattr(threads, "MIN_PARALLEL_BYTES", 0)
-        patch.setattr(stalls, "MAX_REST", 0)
-        patch.setattr(threads, "_stalls", stalls.Stalls())
-        yield
+    # Small calls too go to the backend's threads, however busy the machine is.
+    usual = threads.settings[threads.MIN_WORK], stalls.record[stalls.MAX_REST]
+    threads.settings[threads.MIN_WORK] = stalls.record[stalls.MAX_REST] = 0
+    yield
+    threads.settings[threads.MIN_WORK], stalls.record[stalls.MAX_REST] = usual
     numbakern.set_backend(before)
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from numbakern import QuantizedWeight
+from numbakern.codegen import table
 from numbakern.moe import MoEFeedForward, reference
 from numbakern.moe.experts import Experts
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.quantized.formats.record import Apart, Factor
 from numbakern.quantized.reference import dequantize
-from numbakern.runtime.program import Program
 
 ROOT = Path(__file__).parent.parent
 IS_LONG = os.environ.get("HYPOTHESIS_PROFILE") == "long"
@@ -153,6 +153,6 @@ def torch_writes(function):
 
 
 def run_kernel(kernel, job, tasks=1):
-    program = Program()
-    program.add(kernel, job, tasks)
-    return program.finish(0)()
+    record = table(job)
+    for task in range(tasks):
+        kernel(record.ctypes.data, task)

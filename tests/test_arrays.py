@@ -16,7 +16,6 @@ from tests.support import random_experts, run_python, worst_error
 def test_they_are_parallel_fastmath_functions(kernel):
     assert numba.extending.is_jitted(kernel)
     assert kernel.targetoptions["parallel"] is kernel.targetoptions["fastmath"] is True
-    assert "prange" in kernel.py_func.__code__.co_names
 
 
 @given(
@@ -173,8 +172,7 @@ def test_a_second_process_compiles_nothing_and_no_setting_changes(tmp_path):
         import multiprocessing, numba.core.event, numpy as np, torch
         from numbakern import arrays, codegen, optim
         torch.set_num_threads(3)
-        compiled, compile_for_real = [], codegen.compiler.object_code
-        codegen.compiler.object_code = lambda *args: compiled.append(1) or compile_for_real(*args)
+        codegen.native.listeners.append((compiled := []).append)
         with numba.core.event.install_recorder("numba:compile") as recorder:
             arrays.adam_step(p := np.ones(3), np.ones(3), np.zeros(3), np.zeros(3), 1, 0.5)
             (w, s), x = arrays.quantize(np.ones((4, 8, 8))), np.ones((1, 8))
@@ -187,3 +185,30 @@ def test_a_second_process_compiles_nothing_and_no_setting_changes(tmp_path):
     where = {"NUMBAKERN_CACHE_DIR": tmp_path, "NUMBAKERN_BACKEND": "numba"}
     assert run_python(code, NUMBA_DISABLE_JIT=1, **where) == "True 0.5 506 3 None\n"
     assert run_python(code, **where) == "False 0.5 506 3 None\n"
+
+
+@pytest.mark.parametrize("layer", ["workqueue", "omp"])
+def test_threads_and_a_forked_child_never_start_numbas_layer(layer):
+    code = """
+        import multiprocessing, numba, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        from numbakern import arrays
+        w, s = arrays.quantize(np.ones((4, 256, 256)))
+        x, gate = np.full((8, 256), 1 / 256), np.ones((4, 256))
+
+        def work(_=None):
+            param, moments = np.ones(300_000), np.zeros((2, 300_000))
+            arrays.adam_step(param, np.ones(300_000), *moments, 1, 0.5)
+            y = arrays.moe_feed_forward(x, gate, w, w, w, s, s, s, 2)
+            np.testing.assert_allclose(param, 0.5, rtol=1e-6)
+            np.testing.assert_allclose(y, 256 / (1 + np.exp(-1)), rtol=0.02)
+
+        work()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(64)))
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join(60)
+        print(child.exitcode, numba.np.ufunc.parallel._is_initialized)
+    """
+    assert run_python(code, NUMBA_THREADING_LAYER=layer) == "0 False\n"

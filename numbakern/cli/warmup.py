@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..codegen import FLOAT32, TARGET, Native, cache
+from ..codegen.target import runs_here
+from ..moe import MoEFeedForward
 from ..moe.activations import ACTIVATIONS
 from ..moe.kernels.activate import activate_back_kernel, activate_kernel, bias_back_kernel
 from ..moe.kernels.combine import combine_kernel
@@ -24,7 +26,7 @@ from ..optim import (
 from ..optim.sparse.grouping import group, split
 from ..optim.sparse.kernels import row_squares_kernel, rows_kernel
 from ..optim.state.layout import KERNEL_DTYPES, MIN_CODED_ELEMENTS, storage_of
-from ..optim.step.kernels import count_step, squares_kernel, update_kernel
+from ..optim.step.kernels import squares_kernel, update_kernel
 from ..optim.step.members import variant
 from ..optim.step.runs import Variant
 from ..quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS
@@ -34,12 +36,14 @@ from ..quantized.kernels.groups import group_kernel
 from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
 from ..quantized.kernels.rowwise import rowwise_kernel
 from ..quantized.kernels.transposed import transposed_kernel
-from ..quantized.phases import Rounding
+from ..quantized.linear import Int8Linear
+from ..quantized.planning import Rounding
+from ..quantized.rows_op import rows
+from ..quantized.weights import quantize
 from ..runtime import identities, numba_pool
 from ..runtime.fingerprints import native_fingerprint
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
-from ..runtime.threads import get_backend
-from ..runtime.worker import work
+from ..runtime.threads import NATIVES, get_backend
 from .progress import progress
 
 _PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [
@@ -79,7 +83,6 @@ def optimizer_kernels() -> list[Native]:
         for kind in (FusedSparseAdam, FusedAdagrad, FusedRowwiseAdagrad, FusedSGD)
     ]
     return [
-        count_step,
         *map(update_kernel, dense),
         *(squares_kernel(FORMATS[dtype]) for dtype in KERNEL_DTYPES),
         *(split, group, row_squares_kernel(FLOAT32, FLOAT32), *map(rows_kernel, sparse)),
@@ -116,7 +119,22 @@ def format_kernels(name: str) -> list[Native]:
     return [group_kernel(packing), expand_kernel(format), *matmuls]
 
 
-_JOBS = {"optim": optimizer_kernels, "moe": layer_kernels}
+def _step_once(_: torch.dtype) -> None:
+    """A parallel function compiles for the types of its arguments, so calling it is simplest."""
+    dense, table = torch.ones(1, 1), torch.ones(1, 1)
+    dense.grad, table.grad = torch.ones(1, 1), torch.ones(1, 1).to_sparse(1)
+    FusedAdagrad([dense, table], max_grad_norm=1.0).step()
+
+
+def _train_once(dtype: torch.dtype) -> None:
+    linear, x = Int8Linear.from_float(torch.nn.Linear(8, 8)), torch.ones(1, 8, dtype=dtype)
+    w = torch.ones(1, 8, 8)
+    layer = MoEFeedForward.from_float(torch.ones(1, 8), w, w, w, 1).to(dtype)
+    layer(linear.to(dtype)(x.requires_grad_())).sum().backward()
+    rows(torch.zeros(1, dtype=torch.int64), *quantize(x.detach()), INT8.name, dtype)
+
+
+_JOBS = {"optim": (optimizer_kernels, _step_once), "moe": (layer_kernels, _train_once)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -140,15 +158,18 @@ def run(arguments: argparse.Namespace) -> None:
     kernels = [
         native_fingerprint,
         *identities.natives(),
-        work,
-        *(kernel for job in chosen for kernel in job()),
+        *NATIVES,
+        *(kernel for listed, _ in chosen for kernel in listed()),
     ]
     kernels += [kernel for name in arguments.format for kernel in format_kernels(name)]
     if get_backend() == "numba":
-        numba_pool.prepare()
+        numba_pool.start()
     for kernel in progress(kernels, "compiling"):
         if not kernel.store():
             raise OSError(
                 f"cannot write to {cache.folder()}; set NUMBAKERN_CACHE_DIR to a writable folder"
             )
+    if runs_here(TARGET):
+        for (_, call), dtype in progress([*product(chosen, FLOAT_DTYPES)], "compiling the loops"):
+            call(dtype)
     print(f"{len(kernels)} kernels for {TARGET} are in {cache.folder()}")

@@ -4,7 +4,7 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 """
 
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
-from .atomics import call_at, fetch_add, observe, pause
+from .atomics import call_at, fetch_add, observe, pause, publish, run
 from .compiler import inline, outline
 from .dot import bfloat16_dot, dot, segment_sums, signed_dot
 from .formats import (
@@ -22,16 +22,32 @@ from .formats import (
 )
 from .formulas import Formula, Term, evaluator
 from .gathers import bit_fields, halves_at, look_up, signed_look_up
-from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Vector
-from .kernel import Kernel, Task, kernel, specialised
+from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Table, Vector, View
+from .kernel import Kernel, Task, keep_failure, kernel, put, specialised
 from .lanes import end_to_end, group_maxima, group_sums, largest, rearranged, transposed
 from .linking import builtin, c_function
+from .loops import hold_team
 from .maths import exp, nearest_integer, normal_cdf, sigmoid
 from .memory import broadcast, copy, load, prefetch, prefetch_far, store
 from .native import Native
-from .parallel import cached
-from .pointers import across, address_of, down, elements, exists, grid, pointer, stack
-from .records import Late, Typed, packer
+from .parallel import calls_threaded, entry_of, threaded
+from .pointers import (
+    across,
+    address_of,
+    down,
+    elements,
+    exists,
+    floats,
+    floats_at,
+    grid,
+    pointer,
+    records_in,
+    stack,
+    void,
+    within,
+)
+from .records import Typed, packer, table
+from .symbols import linked, shared_words
 from .target import CACHE_LINE, LANES, TARGET
 from .vectors import (
     absolute,
@@ -75,14 +91,15 @@ __all__ = [
     "Formula",
     "Integers",
     "Kernel",
-    "Late",
     "Native",
     "Pointer",
     "Singles",
+    "Table",
     "Task",
     "Term",
     "Typed",
     "Vector",
+    "View",
     "absolute",
     "across",
     "address_of",
@@ -91,8 +108,8 @@ __all__ = [
     "broadcast",
     "builtin",
     "c_function",
-    "cached",
     "call_at",
+    "calls_threaded",
     "column",
     "convert",
     "copy",
@@ -100,20 +117,26 @@ __all__ = [
     "down",
     "elements",
     "end_to_end",
+    "entry_of",
     "evaluator",
     "every",
     "exists",
     "exp",
     "fetch_add",
     "fill",
+    "floats",
+    "floats_at",
     "grid",
     "group_maxima",
     "group_sums",
     "halves_at",
+    "hold_team",
     "inline",
+    "keep_failure",
     "kernel",
     "lane_numbers",
     "largest",
+    "linked",
     "load",
     "look_up",
     "maximum",
@@ -128,12 +151,17 @@ __all__ = [
     "pointer",
     "prefetch",
     "prefetch_far",
+    "publish",
+    "put",
     "rearranged",
+    "records_in",
     "reinterpret",
     "repeat",
     "round_to",
     "row_of",
+    "run",
     "segment_sums",
+    "shared_words",
     "sigmoid",
     "signed_dot",
     "signed_look_up",
@@ -142,8 +170,12 @@ __all__ = [
     "stack",
     "store",
     "swap",
+    "table",
+    "threaded",
     "total",
     "totals",
     "transposed",
+    "void",
     "where",
+    "within",
 ]

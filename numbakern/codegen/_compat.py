@@ -4,11 +4,16 @@ Nothing compiles without the first group, so a missing one is an ImportError tha
 The others only cost speed.
 """
 
+import copy
+import ctypes
+import gc
 import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from types import BuiltinFunctionType
 from typing import Any
 
 import numba
@@ -17,6 +22,7 @@ try:
     from numba.core import cgutils, codegen, compiler, serialize
     from numba.core.caching import NullCache
     from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.cpu_options import ParallelOptions
     from numba.core.registry import cpu_target
     from numba.core.typing.templates import (
         AbstractTemplate,
@@ -34,6 +40,34 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 __all__ = ["AbstractTemplate", "cgutils", "global_compiler_lock", "infer_global", "signature"]
+
+UNCACHEABLE = "numba.dynamic.globals"  # what the names of such addresses start with
+
+try:
+    from numba.core import analysis, compiler_machinery, typed_passes
+    from numba.core.lowering import Lower
+    from numba.parfors import parfor, parfor_lowering
+
+    _ = (
+        (analysis.compute_use_defs, codegen.JITCodeLibrary, parfor.get_parfor_params),
+        (parfor.Parfor, parfor_lowering.ParforLower.lower_inst, Lower.loadvar, Lower.storevar),
+        (typed_passes.ParforPass, typed_passes.NativeParforLowering.lowering_class),
+    )
+    _used = {"blkmap", "varmap", "builder", "function", "entry_block", "call_helper"}
+    HAS_LOOP_HOOK = _used <= {
+        *Lower.__init__.__code__.co_names,
+        *Lower.setup_function.__code__.co_names,
+    }
+except (ImportError, AttributeError):
+    HAS_LOOP_HOOK = False
+
+# Our code has no use for these passes, which would take a fifth of the time to compile it.
+_UNUSED_PASSES = {
+    *("with_lifting", "inline_closure_likes", "make_function_op_code_to_jit_function"),
+    *("inline_inlinables", "find_literally", "literal_unroll", "LiteralPropagation"),
+    *("pre_parfor_pass", "parfor_fusion_pass", "parfor_prelowering_pass"),
+    *("nopython_supported_feature_validation", "annotate_types", "dump_parfor_diagnostics"),
+}
 
 
 class _UnoptimisedLibrary(_Library):  # type: ignore[misc, valid-type]
@@ -59,14 +93,76 @@ def target_context() -> Any:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Hold Numba's lock, and overrule NUMBA_DISABLE_JIT: a kernel cannot run as plain Python."""
+    """Hold Numba's lock, and overrule NUMBA_DISABLE_JIT: a kernel cannot run as plain Python.
+
+    The garbage collector waits meanwhile. Its walks over torch's objects would add a fifth.
+    """
     with global_compiler_lock:
         numba.config.reload_config()  # now, or the compiler would do it and undo the next line
         before, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+        collects = gc.isenabled()
         try:
+            gc.disable()
             yield
         finally:
             numba.config.DISABLE_JIT = before
+            if collects:
+                gc.enable()
+
+
+_outcomes: dict[Any, dict[Any, Any]] = defaultdict(dict)
+
+
+class _Operator(numba.types.Function):
+    """Numba tries dozens of templates at each `+`, several times over. This keeps the outcome."""
+
+    def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
+        if any(isinstance(kind, (numba.types.Array, numba.types.BaseTuple)) for kind in args):
+            return super().get_call_type(context, args, kws)  # compiled by the caller's flags
+        outcomes = _outcomes[self]
+        if (key := tuple(args)) not in outcomes:
+            try:
+                outcomes[key] = super().get_call_type(context, args, kws)
+            except numba.TypingError as error:
+                outcomes[key] = str(error)
+        if isinstance(outcomes[key], str):
+            raise numba.TypingError(outcomes[key])
+        return outcomes[key]
+
+
+stand_ins: dict[Any, Any] = {}  # what our code means by a built-in function
+
+
+class _Typing(type(cpu_target.typing_context)):  # type: ignore[misc]
+    def resolve_value_type(self, value: Any) -> Any:
+        if not isinstance(value, BuiltinFunctionType):
+            return super().resolve_value_type(value)
+        kind = super().resolve_value_type(stand_ins.get(value, value))
+        return _operator(kind) if value.__module__ == "_operator" else kind
+
+
+@cache
+def _operator(kind: Any) -> _Operator:
+    return _Operator(kind.templates)
+
+
+class _Pipeline(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        typing = self.state.typingctx = object.__new__(_Typing)
+        typing.__dict__ = vars(cpu_target.typing_context)
+        self.state.targetctx = self.state.targetctx.subtarget(typing_context=typing)
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        # The last one only marks where arrays are to be freed.
+        unused = _UNUSED_PASSES | (
+            set() if self.state.targetctx.enable_nrt else {"ir_legalization"}
+        )
+        passes.passes = [
+            (self.replace(p), text) for p, text in passes.passes if p.name() not in unused
+        ]
+        return [passes]
+
+    def replace(self, compiler_pass: Any) -> Any:
+        return compiler_pass
 
 
 def lower(function: Callable[..., Any], arguments: tuple[Any, ...], is_inline: bool) -> Any:
@@ -76,32 +172,195 @@ def lower(function: Callable[..., Any], arguments: tuple[Any, ...], is_inline: b
     flags.no_rewrites, flags.forceinline, flags.fastmath = True, is_inline, False
     flags.error_model = "numpy"  # no test for zero before each division
     contexts, library = (cpu_target.typing_context, target_context()), new_library("body")
-    return _compile(*contexts, function, arguments, None, flags, {}, library)
+    return _compile(*contexts, function, arguments, None, flags, {}, library, _Pipeline)
+
+
+class Loop:
+    """A `prange` that Numba has found, at the moment when the code around it is lowered."""
+
+    def __init__(self, lowerer: Any, found: Any) -> None:
+        self._lowerer, self._blocks, (self._range,) = lowerer, found.loop_body, found.loop_nests
+        self.builder, self.context = lowerer.builder, lowerer.context
+        self._captured = sorted(found.params - {self._range.index_variable.name})
+        assigned = set().union(*analysis.compute_use_defs(self._blocks).defmap.values())
+        if (self._range.start, self._range.step) != (0, 1) or assigned & {*self._captured}:
+            raise TypeError("this prange must take only a count, and set no variable from outside")
+        for statement in found.init_block.body:
+            lowerer.lower_inst(statement)
+
+    def count(self) -> Any:
+        stop, lowerer = self._range.stop, self._lowerer
+        value, kind = lowerer.loadvar(stop.name), lowerer.typeof(stop.name)
+        return self.context.cast(self.builder, value, kind, numba.int64)
+
+    def captured_values(self) -> list[Any]:
+        return list(map(self._lowerer.loadvar, self._captured))
+
+    def lower_body(self, builder: Any, captured_values: list[Any], index: Any) -> None:
+        """Into another function, which has Numba's calling convention and no result."""
+        body, convention = copy.copy(self._lowerer), self.context.call_conv
+        body.builder, body.function, body.entry_block = builder, builder.function, builder.block
+        body.varmap, body.call_helper = {}, convention.init_call_helper(builder)
+        body.blkmap = {label: builder.append_basic_block() for label in sorted(self._blocks)}
+        names = [*self._captured, self._range.index_variable.name]
+        for name, value in zip(names, [*captured_values, index], strict=True):
+            body.storevar(value, name)
+        builder.branch(body.blkmap[min(self._blocks)])
+        for label, block in sorted(self._blocks.items()):
+            builder.position_at_end(body.blkmap[label])
+            body.lower_block(block)
+            if not builder.block.is_terminated:
+                convention.return_native_none(builder)
+
+
+@cache
+def _loop_pipeline(lower_loop: Callable[[Loop], None], emit: Callable[[Any], bytes]) -> Any:
+    class Library(codegen.JITCodeLibrary):
+        def _optimize_functions(self, module: Any) -> None:
+            module.data_layout = self._final_module.data_layout
+
+        def _optimize_final_module(self) -> None:
+            self.code = self._compiled_object = emit(self._final_module)
+
+        def _get_compiled_object(self) -> bytes:
+            return self.code  # the engine has taken the other, in place of compiling for the host
+
+    class Lowerer(parfor_lowering.ParforLower):
+        def lower_inst(self, statement: Any) -> None:
+            if isinstance(statement, parfor.Parfor):
+                return lower_loop(Loop(self, statement))
+            return super().lower_inst(statement)
+
+    @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+    class Lowering(typed_passes.NativeParforLowering):
+        _name, lowering_class = "numbakern_lowering", Lowerer
+
+        def run_pass(self, state: Any) -> Any:
+            parfor.get_parfor_params(state.func_ir.blocks, False, {})
+            state.reload_init.clear()  # which would start the threading layer on loading
+            state.library = Library(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library.enable_object_caching()
+            return super().run_pass(state)
+
+    class Pipeline(_Pipeline):
+        allocates: bool  # if not, no references to arrays are counted
+
+        def define_pipelines(self) -> list[Any]:
+            _look_only_for_prange(self.state)
+            self.state.flags.no_cfunc_wrapper = {*self.state.args} != {numba.int64}
+            self.state.targetctx = self.state.targetctx.subtarget(enable_nrt=self.allocates)
+            return super().define_pipelines()
+
+        def replace(self, compiler_pass: Any) -> Any:
+            return Lowering if hasattr(compiler_pass, "lowering_class") else compiler_pass
+
+    return Pipeline
+
+
+def _look_only_for_prange(state: Any) -> None:
+    """Numba cannot see what a loop does through a pointer, so it must never merge two."""
+    others = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"
+    has_loops = "prange" in state.func_id.code.co_names
+    state.flags.auto_parallel = ParallelOptions(has_loops and dict.fromkeys(others, False))
+
+
+def redirect_loops(
+    dispatcher: Any,
+    lower_loop: Callable[[Loop], None],
+    emit: Callable[[Any], bytes],
+    allocates: bool,
+) -> None:
+    """Have `lower_loop` lower each `prange` of a function, and `emit` its module's object code."""
+    base = _loop_pipeline(lower_loop, emit)
+    dispatcher._compiler.pipeline_class = type("Pipeline", (base,), {"allocates": allocates})
+    dispatcher.targetoptions.update(no_rewrites=True, error_model="numpy")
+
+
+@cache
+def _sealing_pipeline(seal: Callable[[Any], Any]) -> Any:
+    from numba.core import compiler_machinery, ir, ir_utils
+
+    @compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+    class Sealing(compiler_machinery.FunctionPass):
+        _name = "numbakern_sealing"
+
+        def __init__(self) -> None:
+            super().__init__()
+
+        def run_pass(self, state: Any) -> bool:
+            for block in state.func_ir.blocks.values():
+                for loop in [found for found in block.body if hasattr(found, "loop_body")]:
+                    for name in sorted(loop.params):
+                        if isinstance(state.typemap[name], numba.types.BaseTuple):
+                            self.reroute(state.typemap, block, loop, name)
+            return True
+
+        def reroute(self, kinds: Any, block: Any, loop: Any, name: str) -> None:
+            names = name, f"{name}.sealed{loop.id}", f"{name}.opened{loop.id}"
+            outer, sealed, inner = (ir.Var(block.scope, one, loop.loc) for one in names)
+            kinds[sealed.name], kinds[inner.name] = seal(kinds[name]), kinds[name]
+            ir_utils.replace_vars(loop.loop_body, {name: inner})
+            block.body.insert(block.body.index(loop), ir.Assign(outer, sealed, loop.loc))
+            content = ir.Expr.getattr(sealed, "content", loop.loc)
+            loop.loop_body[min(loop.loop_body)].prepend(ir.Assign(content, inner, loop.loc))
+            loop.params = loop.params - {name} | {sealed.name}
+
+    class Pipeline(compiler.CompilerBase):
+        def define_pipelines(self) -> list[Any]:
+            _look_only_for_prange(self.state)
+            passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+            for last in [p for p, _ in passes.passes if p.name() == "parfor_prelowering_pass"]:
+                passes.add_pass_after(Sealing, last)
+            passes.finalize()
+            return [passes]
+
+    return Pipeline
+
+
+def leave_loops_to_numba(dispatcher: Any, seal: Callable[[Any], Any]) -> None:
+    """A tuple that a `prange` reads from outside crosses as the `content` of a `seal`."""
+    dispatcher._compiler.pipeline_class = _sealing_pipeline(seal)
+    dispatcher.targetoptions.update(error_model="numpy")
+
+
+def numbas_target() -> Any:
+    """The CPU and the number of threads that Numba's own back end compiles for."""
+    return target_context().codegen().magic_tuple(), numba.config.NUMBA_NUM_THREADS
 
 
 def redirect_cache(
-    dispatcher: Any, read: Callable[[str], bytes | None], write: Callable[[str, bytes], None]
+    dispatcher: Any,
+    read: Callable[[str], bytes | None],
+    write: Callable[[str, list[str], bytes], None],
 ) -> None:
     """Keep an `@njit` function's machine code through `read` and `write`, by a name for each
-    signature. If Numba no longer asks this object, each process compiles for itself.
+    signature. `write` is also told the `UNCACHEABLE` addresses in it. If Numba no longer asks this
+    object, each process compiles for itself.
     """
-
-    def name(signature: Any) -> str:
-        return repr((signature, target_context().codegen().magic_tuple()))
 
     class Cache(NullCache):
         def load_overload(self, signature: Any, context: Any) -> Any:
-            context.refresh()
-            if (saved := read(name(signature))) is None:
+            if (saved := read(repr(signature))) is None:
                 return None
+            if b"NRT_" in saved:  # it calls Numba's allocator, which is slow to load
+                context.refresh()
             return compiler.CompileResult._rebuild(context, *pickle.loads(saved))
 
         def save_overload(self, signature: Any, result: Any) -> None:
-            if not result.library.has_dynamic_globals:
-                write(name(signature), serialize.dumps(result._reduce()))
+            if (addresses := getattr(result.library, "_dynamic_globals", None)) is not None:
+                # The last part would import each callee's module, for objects that ours lack.
+                write(repr(signature), addresses, serialize.dumps((*result._reduce()[:-1], ())))
 
     if all(hasattr(compiler.CompileResult, method) for method in ("_reduce", "_rebuild")):
         dispatcher._cache = Cache()
+
+
+ARRAY_WORDS = 7
+
+
+def array_words(array: Any) -> list[int]:
+    """A flat array as compiled code holds it: with no owner, and no Python object."""
+    return [0, 0, array.size, array.itemsize, array.ctypes.data, array.size, array.itemsize]
 
 
 def overloads_of(function: Any) -> list[Any]:
@@ -120,3 +379,12 @@ def numpy_cpu_features() -> dict[str, bool]:
         except (ImportError, AttributeError):
             continue
     return {}
+
+
+def numbas_thread_count() -> list[int]:
+    """The addresses of the C functions that get and set it, in Numba's started layer. Its own
+    wrappers cannot be cached. Without them, all its threads wake, and the spare ones do nothing.
+    """
+    layer = import_module("numba.np.ufunc.parallel")
+    found: list[Any] = [getattr(layer, f"_{verb}_num_threads", None) for verb in ("get", "set")]
+    return [ctypes.cast(f, ctypes.c_void_p).value or 0 for f in found] if all(found) else [0, 0]

@@ -39,7 +39,10 @@ def _callable(function: Function, is_inline: bool) -> Function:
     def lowered(arguments: tuple[Any, ...], _digest: str | None) -> Any:
         return lower(function, arguments, is_inline)
 
-    def define(_: Any, *arguments: Any) -> Definition:
+    def define(_: Any, *given: Any) -> Definition:
+        # Numba's own threads count a `prange` in uint64, whose sum with an int64 is a float.
+        arguments = tuple(types.int64 if kind == types.uint64 else kind for kind in given)
+
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
             body = lowered(arguments, identity.latest.get(function))
             context.add_linking_libs([body.library])
@@ -89,12 +92,11 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: st
     return str(whole.get_llvm_str())
 
 
-def new_machine() -> llvm.TargetMachine:
+def new_machine(is_near: bool = TARGET.is_x86 and os.name == "posix") -> llvm.TargetMachine:
     """With the JIT's usual model of far addresses, x86 would load a loop's constants in each round.
 
     Near ones need a kernel's code and constants in one block, which `native.py` sees to.
     """
-    is_near = TARGET.is_x86 and os.name == "posix"
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(TARGET.triple).create_target_machine(
@@ -110,18 +112,27 @@ def new_machine() -> llvm.TargetMachine:
 _machine = cache(new_machine)
 
 
+def _run_passes(module: llvm.ModuleRef, level: int) -> None:
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
+    # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+
+
+def object_code_of_loops(module: llvm.ModuleRef) -> bytes:
+    """For a `threaded` function, which only hands out tasks, and which Numba's engine loads."""
+    _run_passes(module, level=1)
+    return bytes(_machine(is_near=False).emit_object(module))
+
+
 def _optimise(code: str, symbol: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(code)
     module.triple, module.data_layout = TARGET.triple, str(_machine().target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name != symbol and not value.is_declaration:
             value.linkage = "internal"
-    # Level 3 is the first that hoists tests of flags out of loops.
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    # The kernels are already vectors and tiles; LLVM's attempts would only cost compile time.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(_machine(), options)
-    passes.getModulePassManager().run(module, passes)
+    _run_passes(module, level=3)  # the first that hoists tests of flags out of loops
     # The loader forgets to reserve room for its table of C functions. This gets it a page.
     module.link_in(llvm.parse_assembly(f'@"{symbol}.room" = global i64 1'))
     return module

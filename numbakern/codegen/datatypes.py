@@ -78,7 +78,7 @@ class _TiledModel(models.PrimitiveModel):
 
 
 def joint_shape(*operands: types.Type) -> Shape:
-    shapes = [operand.shape for operand in operands if isinstance(operand, Tiled)]
+    shapes = [operand.shape for operand in operands if isinstance(operand, Tiled)] or [(1, 1)]
     return max(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
 
 

@@ -43,6 +43,8 @@ INT32 = Format("int32", types.int32)
 INT64 = Format("int64", types.int64)
 
 NUMPY_FORMATS = {f.stored: f for f in (FLOAT64, FLOAT32, INT8, INT16, INT32, INT64)}
+# numpy has no bfloat16, and Numba no float16, so views of such tensors hold integers.
+VIEWED_FLOATS = {types.float32: FLOAT32, types.uint16: BFLOAT16, types.int16: FLOAT16}
 
 # A buffer that this variant does not have: it reads as zeros and ignores writes.
 ABSENT = Format("absent", types.float32)

@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
+from numba import types
+
 from .formats import DYNAMIC, FLOAT32, FLOAT64, INT8, INT64
 
 
@@ -37,3 +40,7 @@ Doubles = Annotated[Any, FLOAT64]
 Floats = Annotated[
     Any, DYNAMIC
 ]  # filled with a `Typed`: an address, and the format that lies there
+
+# These are flat numpy arrays on both sides.
+View = Annotated[np.ndarray, types.int8[::1]]  # the bytes in which a tensor lies
+Table = Annotated[np.ndarray, types.int64[::1]]  # integers, or what `table` made of some records

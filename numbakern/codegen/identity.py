@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import uuid
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from importlib import resources
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -119,8 +119,7 @@ class _Walk:
         if get_origin(value):  # an annotation
             return walk(get_args(value))
         if isinstance(value, type) and hasattr(value, "_fields"):
-            hints = get_type_hints(value, include_extras=True)
-            return value._fields, walk((hints, getattr(value, "_field_defaults", None)))
+            return _record(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return walk([getattr(value, field.name) for field in dataclasses.fields(value)])
         if isinstance(value, numba.types.ExternalFunction):
@@ -133,6 +132,12 @@ class _Walk:
         if is_named and _is_library(module := getattr(value, "__module__", "numpy")):
             return module, value.__name__
         return uuid.uuid4().hex  # we cannot see into it, so its kernel is compiled every time
+
+
+@cache
+def _record(record: Any) -> str:
+    hints = get_type_hints(record, include_extras=True)
+    return _hash(record._fields, _Walk().value((hints, getattr(record, "_field_defaults", ())), ()))
 
 
 def digest(function: Any, *more: Any) -> str:

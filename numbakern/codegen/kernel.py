@@ -1,15 +1,17 @@
 """Kernels: serial functions `task(job, index)` of a record and a task number.
 
-A kernel owns no thread. A program hands out its task numbers. It may return an integer other
-than 0 to stop that program.
+A kernel owns no thread. A `prange` hands out its task numbers, and calls it by its address with
+`run`. So the loops compile once, however many formats and rules they serve. A task may return an
+integer other than 0 to report bad input.
 """
 
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec
 
+from .compiler import inline
+from .hints import Pointer
 from .native import Native
-from .records import packer
 
 Task = Callable[[Any, int], int | None]
 Variant = ParamSpec("Variant")
@@ -17,11 +19,6 @@ Variant = ParamSpec("Variant")
 
 class Kernel(Native):
     """One variant of a task, compiled on first use."""
-
-    def pack(self, job: tuple[Any, ...]) -> list[Any]:
-        if type(job) is not self.parameters[0]:
-            raise TypeError(f"{self.function.__name__} cannot take a {type(job).__name__}")
-        return packer(type(job))(job)
 
 
 def kernel(task: Task) -> Kernel:
@@ -38,3 +35,16 @@ def specialised(build: Callable[Variant, Task]) -> Callable[Variant, Kernel]:
         return Kernel(build(*options))  # type: ignore[call-arg]
 
     return variant  # type: ignore[return-value]
+
+
+@inline
+def put(where: Pointer, record: Any) -> None:
+    """`where[0] = record`, for an `@njit` function, from which Numba may drop that as dead code."""
+    where[0] = record
+
+
+@inline
+def keep_failure(failure: Pointer, result: int) -> None:
+    """For the body of a `prange`: what a task returned, unless that is 0."""
+    if result:
+        failure[0] = result

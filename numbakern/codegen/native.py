@@ -1,5 +1,6 @@
 """Machine code for one function: from the disk cache or the compiler, loaded on first use."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from functools import cache
@@ -37,6 +38,11 @@ def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), compiler.new_machine(), use_lmm=True)
 
 
+@cache
+def _prototype(arguments: int) -> Any:
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + arguments))
+
+
 class Native:
     """A C function of integers, of which the first may be a record's address instead."""
 
@@ -68,6 +74,10 @@ class Native:
     def assembly(self) -> str:
         with compiling():
             return compiler.assembly(self.function, self.parameters, self.symbol)
+
+    def __call__(self, *integers: int) -> int:
+        """From Python, without the GIL."""
+        return _prototype(len(integers))(self.address)(*integers)
 
     @property
     def address(self) -> int:

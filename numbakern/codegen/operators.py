@@ -9,9 +9,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import lower_builtin, type_callable
+from numba.extending import intrinsic, lower_builtin, type_callable
 
-from .datatypes import VectorOf, each, like, spread
+from ._compat import cgutils, stand_ins
+from .datatypes import Definition, VectorOf, each, like, spread
 
 _ARITHMETIC = {  # operator: the instruction for floats, and for integers
     "add": ("fadd", "add"),
@@ -67,6 +68,27 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     return emit
 
 
+def _extreme(beats: Callable[[Any, Any], Any]) -> Any:
+    """Python's `min` or `max` of scalars. Numba's are compiled anew for each mix of types."""
+
+    def choose(typing: Any, *given: Any) -> Definition:
+        kinds = types.StarArgTuple.from_types(list(map(types.unliteral, given)))
+        kind = typing.unify_types(*kinds)
+
+        def codegen(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> Any:
+            pairs = zip(cgutils.unpack_tuple(builder, args[0]), kinds, strict=True)
+            best, *others = (context.cast(builder, value, own, kind) for value, own in pairs)
+            compare = context.get_function(beats, types.boolean(kind, kind))
+            for other in others:
+                best = builder.select(compare(builder, (other, best)), other, best)
+            return best
+
+        return kind(kinds), codegen
+
+    return intrinsic(choose)
+
+
+stand_ins.update({min: _extreme(operator.lt), max: _extreme(operator.gt)})
 for _name, _instructions in _ARITHMETIC.items():
     _define(_name, _arithmetic(*_instructions))
     _define(f"i{_name}", _arithmetic(*_instructions))

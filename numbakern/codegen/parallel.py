@@ -1,6 +1,7 @@
-"""Numba's own `parallel=True` functions, with our cache and without their side effects."""
+"""`@njit(parallel=True)` functions, with our cache, and with their loops on our threads."""
 
 import multiprocessing
+import pickle
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import numba
 import torch
 
+from . import _compat, compiler, symbols
 from . import cache as disk
-from ._compat import compiling, redirect_cache
+from .captures import Sealed
 from .identity import digest
-from .native import check_target
+from .loops import lower_loop
+from .native import check_target, listeners
 
 
 @cache
@@ -25,24 +28,69 @@ def start_threading_layer() -> str:
     return str(numba.threading_layer())
 
 
-def cached(dispatcher: Any) -> Any:
-    """Goes above `@njit(parallel=True)`, for `cache=True`, whose key leaves out other files."""
+def _adopt(dispatcher: Any, is_on_team: bool, allocates: bool) -> Any:
     if not numba.extending.is_jitted(dispatcher):  # under NUMBA_DISABLE_JIT
-        with compiling():
+        with _compat.compiling():
             dispatcher = numba.njit(parallel=True, fastmath=True, nogil=True)(dispatcher)
     compile_for: Callable[..., Any] = dispatcher.compile
 
     def compile_politely(signature: Any) -> Any:
         check_target()
-        with compiling():
-            start_threading_layer()
+        with _compat.compiling():
+            if not is_on_team:
+                start_threading_layer()
             return compile_for(signature)
 
     def name(signature: str) -> str:
-        return f"parallel_{digest(dispatcher, signature, numba.config.NUMBA_NUM_THREADS)}"
+        """Numba's own key leaves out helpers in other files."""
+        target = None if is_on_team else repr(_compat.numbas_target())
+        return f"{dispatcher.__name__}_{digest(dispatcher, signature, target)}"
 
-    redirect_cache(
-        dispatcher, lambda key: disk.read(name(key)), lambda key, code: disk.write(name(key), code)
-    )
+    def read(signature: str) -> Any:
+        if (content := disk.read(name(signature))) is None:
+            for listener in listeners:
+                listener(dispatcher.__name__)
+            return None
+        needed, saved = pickle.loads(content)
+        for symbol in needed:
+            symbols.resolve(symbol)
+        return saved
+
+    def write(signature: str, needed: list[str], saved: bytes) -> None:
+        if all(map(symbols.is_ours, needed)):
+            disk.write(name(signature), pickle.dumps((needed, saved)))
+
+    _compat.redirect_cache(dispatcher, read, write)
+    if is_on_team:
+        _compat.redirect_loops(dispatcher, lower_loop, compiler.object_code_of_loops, allocates)
+    else:
+        _compat.leave_loops_to_numba(dispatcher, Sealed)
     dispatcher.compile = compile_politely
     return dispatcher
+
+
+def threaded(dispatcher: Any) -> Any:
+    """Goes above `@njit(parallel=True)`, for a function that allocates nothing.
+
+    Its `prange` loops run on the team that it or a caller holds: see `hold_team`. On a Numba whose
+    compiler lacks the hook for that, they run on Numba's threads.
+    """
+    return _adopt(dispatcher, _compat.HAS_LOOP_HOOK, allocates=False)
+
+
+def calls_threaded(dispatcher: Any) -> Any:
+    """The same for one that makes arrays, and leaves the loops to its callees."""
+    return _adopt(dispatcher, _compat.HAS_LOOP_HOOK, allocates=True)
+
+
+def on_numbas_threads(dispatcher: Any) -> Any:
+    """Only our cache. Numba's threading layer starts, but changes no setting of others."""
+    return _adopt(dispatcher, is_on_team=False, allocates=True)
+
+
+@cache
+def entry_of(function: Any, arguments: int) -> int:
+    """The address of any such function of integers, for `call_at`."""
+    signature = (numba.int64,) * arguments
+    function.compile(signature)
+    return int(numba.types.CompileResultWAP(function.overloads[signature]).address)

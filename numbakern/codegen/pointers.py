@@ -9,7 +9,7 @@ from numba.extending import lower_builtin, type_callable
 
 from ._compat import cgutils
 from .datatypes import ADDRESS, I8, I64, Definition, PointerTo, Shape, each, resize
-from .formats import DYNAMIC, DYNAMIC_FORMATS, NUMPY_FORMATS, Format
+from .formats import DYNAMIC, DYNAMIC_FORMATS, NUMPY_FORMATS, VIEWED_FLOATS, Format
 from .records import record_type, size_of
 from .vectors import literal, operation
 
@@ -54,20 +54,86 @@ def pointer(_: Any, address: Any, to: Any) -> Definition:
 
 
 @operation
+def floats_at(_: Any, address: Any, number: Any) -> Definition:
+    """A pointer, as one to floats in the format that has this place in `DYNAMIC_FORMATS`."""
+
+    def emit(builder: ir.IRBuilder, value: Any, place: Any) -> Any:
+        return cgutils.make_anonymous_struct(builder, [value, place])
+
+    return each(PointerTo(DYNAMIC), (address, number), emit)
+
+
+@operation
 def address_of(_: Any, plain: Any) -> Definition:
     return each(types.int64, (plain,), lambda builder, x: builder.ptrtoint(x, I64))
+
+
+def _into(array: types.Array, pointee: types.Type, *more: types.Type) -> Definition:
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        cell = builder.bitcast(data, ADDRESS)
+        if pointee == DYNAMIC:
+            number = I64(DYNAMIC_FORMATS.index(VIEWED_FLOATS[array.dtype]))
+            cell = cgutils.make_anonymous_struct(builder, [cell, number])
+        return cgutils.pack_array(builder, [cell])
+
+    return PointerTo(pointee)(array, *more), codegen
 
 
 @operation
 def elements(_: Any, array: types.Array) -> Definition:
     """A pointer to a numpy array's first element. The caller keeps the array alive."""
-    result = PointerTo(NUMPY_FORMATS[array.dtype])
+    return _into(array, NUMPY_FORMATS[array.dtype])
+
+
+@operation
+def floats(_: Any, values: Any) -> Definition:
+    """A view of a float tensor, or a pointer to floats, as `Floats`."""
+    if isinstance(values, types.Array):
+        return _into(values, DYNAMIC)
+    number = I64(DYNAMIC_FORMATS.index(values.to))
+    return each(
+        PointerTo(DYNAMIC), (values,), lambda b, at: cgutils.make_anonymous_struct(b, [at, number])
+    )
+
+
+@operation
+def records_in(_: Any, array: types.Array, record: Any) -> Definition:
+    """A pointer to the first record in what `table` made."""
+    return _into(array, _pointee(record), record)
+
+
+@operation
+def within(_: Any, scratch: types.Array, offsets: types.BaseTuple) -> Definition:
+    """A record whose pointers hold byte offsets into `scratch`, with those made addresses.
+
+    An offset of 0 stays null. `Floats` and the fields of inner records stay as they are.
+    """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        return cgutils.pack_array(builder, [builder.bitcast(data, ADDRESS)])
+        data = context.make_array(scratch)(context, builder, args[0]).data
+        base, record = builder.bitcast(data, ADDRESS), args[1]
+        for index, kind in enumerate(offsets):
+            if not isinstance(kind, PointerTo) or kind.to == DYNAMIC:
+                continue
+            offset = builder.extract_value(record, [index, 0])
+            address = builder.gep(base, [builder.ptrtoint(offset, I64)])
+            address = builder.select(cgutils.is_null(builder, offset), offset, address)
+            record = builder.insert_value(record, address, [index, 0])
+        return record
 
-    return result(array), codegen
+    return offsets(scratch, offsets), codegen
+
+
+@operation
+def void(_: Any, address: Any) -> Definition:
+    """An integer address or a pointer, as `numba.carray` takes it."""
+
+    def emit(builder: ir.IRBuilder, value: Any) -> Any:
+        is_pointer = isinstance(address, PointerTo)
+        return _plain(builder, value) if is_pointer else builder.inttoptr(value, ADDRESS)
+
+    return each(types.voidptr, (address,), emit)
 
 
 @operation
@@ -78,11 +144,13 @@ def exists(_: Any, address: Any) -> Definition:
 
 @operation
 def stack(_: Any, format: Any, count: Any) -> Definition:
-    """Room for a compile-time `count` of numbers, uninitialised, until the kernel returns."""
+    """Room for a compile-time `count` of numbers or records, uninitialised, until the
+    function returns.
+    """
 
     def emit(builder: ir.IRBuilder, *_: Any) -> Any:
         with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(I8, literal(count) * format.instance_type.size))
+            room = builder.alloca(ir.ArrayType(I8, literal(count) * _size(_pointee(format))))
         room.align = 64
         return builder.bitcast(room, ADDRESS)
 

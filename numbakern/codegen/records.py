@@ -1,32 +1,21 @@
 """Records: named tuples that Python packs into memory and that kernels read back.
 
-A field is an `int`, a `bool`, a `float`, a pointer or another record, as its annotation says. All
-are made of eight-byte words, so there is no padding to agree on.
+A field is an `int`, a `bool`, a `float`, a pointer, a flat array or another record, as its
+annotation says. All are made of eight-byte words, so there is no padding to agree on.
 """
 
 import operator
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
 
 import numpy as np
 from numba import types
 
-from .datatypes import PointerTo
+from ._compat import ARRAY_WORDS, array_words, cgutils
+from .datatypes import ADDRESS, PointerTo
 from .formats import ABSENT, DYNAMIC, DYNAMIC_FORMATS, Format
-
-
-@dataclass(frozen=True, slots=True)
-class Late:
-    """An integer or address that is known only when a program runs: an argument plus an offset."""
-
-    argument: int
-    offset: int = 0
-
-    def __add__(self, more: int) -> "Late":
-        return Late(self.argument, self.offset + more)
 
 
 class Typed(NamedTuple):
@@ -35,9 +24,6 @@ class Typed(NamedTuple):
     address: Any = 0
     format: Format = ABSENT
 
-    def after(self, elements: int) -> "Typed":
-        return Typed(self.address + elements * self.format.size, self.format)
-
 
 _SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
@@ -45,7 +31,8 @@ _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 def field_type(annotation: Any) -> types.Type:
     if get_origin(annotation) is Annotated:
-        to = annotation.__metadata__[0]
+        if isinstance(to := annotation.__metadata__[0], types.Array):
+            return to
         return PointerTo(to if isinstance(to, types.Type) else record_type(to))
     return _SCALARS.get(annotation) or record_type(annotation)
 
@@ -60,11 +47,21 @@ def record_type(record: Any) -> types.BaseTuple:
     return types.BaseTuple.from_types([field_type(hints[name]) for name in record._fields], record)
 
 
+def _as_field(context: Any, builder: Any, value: Any, have: types.Type, want: types.Type) -> Any:
+    if have == want:
+        return value
+    if isinstance(want, types.BaseTuple):
+        return as_declared(context, builder, value, have)
+    if isinstance(want, PointerTo) and isinstance(have, types.Integer):
+        return cgutils.pack_array(builder, [builder.inttoptr(value, ADDRESS)])
+    return context.cast(builder, value, have, want)
+
+
 def as_declared(context: Any, builder: Any, record: Any, kind: types.BaseTuple) -> Any:
     """Convert a record that a kernel built, field by field, to the types that its class names."""
     declared = record_type(kind.instance_class)
     fields = [
-        context.cast(builder, builder.extract_value(record, index), have, want)
+        _as_field(context, builder, builder.extract_value(record, index), have, want)
         for index, (have, want) in enumerate(zip(kind, declared, strict=True))
     ]
     return context.make_tuple(builder, declared, fields)
@@ -73,25 +70,32 @@ def as_declared(context: Any, builder: Any, record: Any, kind: types.BaseTuple) 
 def size_of(kind: types.Type) -> int:
     if isinstance(kind, types.BaseTuple):
         return sum(map(size_of, kind))
+    if isinstance(kind, types.Array):
+        return 8 * ARRAY_WORDS
     return 16 if kind == PointerTo(DYNAMIC) else 8
 
 
-def _integer(value: Any) -> tuple[Any]:
-    """An array stands for a column of a table of records."""
-    return (value if type(value) in (Late, np.ndarray) else operator.index(value),)
+def words_in(record: Any) -> int:
+    return size_of(record_type(record)) // 8
+
+
+def _integer(value: Any) -> tuple[int]:
+    return (operator.index(value),)
 
 
 def _float(value: Any) -> tuple[int]:
     return _WORD.unpack(_DOUBLE.pack(value))
 
 
-def _typed(value: Typed) -> tuple[int | Late, int]:
+def _typed(value: Typed) -> tuple[int, int]:
     return *_integer(value.address), DYNAMIC_FORMATS.index(value.format)
 
 
 def _packer(kind: types.Type) -> Callable[[Any], Any]:
     if isinstance(kind, types.BaseTuple):
         return packer(kind.instance_class)
+    if isinstance(kind, types.Array):
+        return array_words
     return {types.float64: _float, PointerTo(DYNAMIC): _typed}.get(kind, _integer)
 
 
@@ -113,3 +117,8 @@ def packer(record: Any) -> Callable[[Any], list[Any]]:
         return words
 
     return pack
+
+
+def table(*records: Any) -> np.ndarray:
+    """Records end to end, as int64. The caller keeps alive any arrays that they hold."""
+    return np.array([word for one in records for word in packer(one.__class__)(one)], np.int64)

@@ -1,7 +1,7 @@
 """What a decoder computes, as records that hold the weights. `reference.py` gives their meaning.
 
 A model is a list of residual blocks. A new kind of block is one more record here, with its formula
-in `reference.py`, its checks in `checks.py` and its phases in `phases.py`.
+in `reference.py`, its checks in `checks.py` and its loops in `blocks/`.
 """
 
 from collections.abc import Iterator

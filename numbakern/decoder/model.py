@@ -1,23 +1,26 @@
-"""`Decoder`: a checked description, and the programs that have been built from it."""
+"""`Decoder`: a checked description, and the plans that have been made from it."""
 
-from array import array
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..runtime.fingerprints import fingerprinter
-from ..runtime.program import Runner
+from ..runtime.scratch import borrow, give_back
 from ..runtime.tensors import check, contiguous
 from ..runtime.threads import threads
+from ..runtime.views import bytes_in, flat
+from .blocks.attention import MAX_DECODED_TOKENS
 from .cache import Cache
 from .checks import check_description
 from .description import Description, Turns, tensors_in
-from .phases import MAX_DECODED_TOKENS, Shape, build
+from .plans import Shape
+from .step import Planned, decode, plan_step
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
 SPLIT_TOKENS, MAX_SPLITS = 1024, 16  # by length alone, so that no bit depends on the thread count
-MAX_PROGRAMS = 32
+MAX_PLANS = 32
 _INTEGERS = (torch.int64, torch.int32)
 
 
@@ -42,10 +45,10 @@ class Decoder:
         check_description(description)
         self.description, self._tensors = description, tuple(tensors_in(description))
         self._form, self._vocabulary = _sizes(description)
-        self._programs: dict[Any, Runner] = {}
+        self._plans: dict[Any, Planned] = {}
 
     def __reduce__(self) -> Any:
-        return Decoder, (self.description,)  # programs hold addresses
+        return Decoder, (self.description,)  # plans hold addresses
 
     def new_cache(self, batch: int = 1, dtype: torch.dtype | None = None) -> Cache:
         """An empty one, by default in the description's dtype."""
@@ -90,10 +93,11 @@ class Decoder:
         if isinstance(turns := self.description.frequencies, Turns):
             _check_within(positions, len(turns.table))
 
-        shelves = array("q")
+        words: list[int] = []
         for layer in cache.layers:
             layer.reserve(past, tokens)
-            shelves.extend(layer.shelf)
+            words += layer.shelf
+        shelves = np.array(words, np.int64)
         step, pieces = max(CHUNK_ROWS // batch, 1), []
         for start in range(0, tokens, step):
             size = min(step, tokens - start)
@@ -111,24 +115,26 @@ class Decoder:
         shape: Shape,
         inputs: list[Tensor],
         mask: Tensor | None,
-        shelves: "array[int]",
+        shelves: np.ndarray,
         past: int,
     ) -> Tensor:
         model, key = self.description, (shape, threads(), fingerprinter()((), self._tensors))
-        if (program := self._programs.get(key)) is None or not key[-1]:
+        if (planned := self._plans.get(key)) is None or not key[-1]:
             check_description(model)
             if _sizes(model) != (self._form, self._vocabulary):
                 raise ValueError(
                     "the vocabulary or the key heads have been resized; make a new Decoder"
                 )
-            if len(self._programs) >= MAX_PROGRAMS:
-                self._programs.clear()
-            program = self._programs[key] = build(model, shape)
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            planned = self._plans[key] = plan_step(model, shape)
         ids, positions = (contiguous(t.long()) for t in inputs)
         logits = ids.new_empty(shape.batch, shape.kept, self._vocabulary, dtype=model.dtype)
-        masking = (0, 0) if mask is None else (mask.data_ptr(), mask.shape[1])
-        addresses = ids.data_ptr(), positions.data_ptr(), *masking, shelves.buffer_info()[0]
-        if bad := program(*addresses, past, logits.data_ptr()):
+        masking = bytes_in(mask), 0 if mask is None else mask.shape[1]
+        views, scratch = (flat(ids), flat(positions), *masking), borrow(planned.scratch_bytes)
+        bad = decode(*views, shelves, past, planned.plan, scratch, bytes_in(logits))
+        give_back(scratch)
+        if bad:
             raise IndexError(
                 f"ids holds {int(ids.flatten()[bad - 1])}, but the vocabulary has "
                 f"{len(model.embedding)} tokens"

@@ -12,7 +12,6 @@ the remaining ones over the few that are still in question.
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -23,10 +22,11 @@ from torch import Tensor
 from ..codegen import (
     FLOAT32,
     FLOAT64,
+    INT64,
     LANES,
     Doubles,
     Integers,
-    Late,
+    Native,
     Singles,
     Vector,
     convert,
@@ -35,15 +35,15 @@ from ..codegen import (
     exp,
     fill,
     inline,
-    kernel,
     load,
     maximum,
+    pointer,
     stack,
     store,
     total,
     where,
 )
-from ..runtime.program import Program, Runner
+from ..runtime.scratch import borrow, give_back
 
 _LOWEST = float(np.finfo(np.float32).min)
 # Passes over every score, before those still in question are few enough to gather one by one.
@@ -85,7 +85,7 @@ class Pool(NamedTuple):
 class DrawJob(NamedTuple):
     logits: Singles  # [vocabulary]
     seen: Integers  # [numbers[0]]
-    numbers: Doubles  # of this call: how many were seen, and a draw from [0, 1); then the token
+    numbers: Doubles  # of this call: how many were seen, and a draw from [0, 1)
     shares: Singles  # [vocabulary] of zeros, for the weights that are kept, or null
     settings: Doubles  # temperature, top_p, min_p, repetition_penalty
     top_k: int
@@ -240,13 +240,12 @@ def _pick(pool: Pool, count: int, floor: float, min_p: float, chance: float) -> 
     return chosen
 
 
-@kernel
-def draw_kernel(job: DrawJob, _: int) -> int:
-    """Returns 1 if the scores describe no distribution."""
+@inline
+def _choose(job: DrawJob) -> int:
     temperature, top_p, min_p = job.settings[0], job.settings[1], job.settings[2]
     top = _score(job)
     if not _LOWEST <= top <= -_LOWEST:
-        return 1
+        return -1
     pool, count, floor = job.every, job.vocabulary, _LOWEST
     if temperature == 0:
         _gather(job.every, count, top, top, job.best)
@@ -262,35 +261,46 @@ def draw_kernel(job: DrawJob, _: int) -> int:
         low = float(np.float32(max(top + temperature * math.log(light), _LOWEST)))
         floor = _top_p_floor(pool, count, low, top, top_p * mass, job.near)
     chosen = _pick(pool, count, floor, min_p, job.numbers[1])
-    job.numbers[2] = pool.places[chosen] if exists(pool.places) else chosen
     if exists(job.shares):
         for i in range(count):
             job.shares[pool.places[i] if exists(pool.places) else i] = pool.weights[i]
-    return 0
+    return pool.places[chosen] if exists(pool.places) else chosen
 
 
-@lru_cache(maxsize=16)
-def _program(vocabulary: int, top_k: int) -> Runner:
-    program, size = Program(), vocabulary + 2 * LANES
+def _room(vocabulary: int) -> int:
+    """How many candidates a pool has room for."""
+    return (vocabulary // LANES + 3) * LANES
 
-    def pool(places: Late | int) -> Pool:
-        return Pool(scores=program.room(4 * size), weights=program.room(4 * size), places=places)
 
-    logits, seen, numbers, shares, settings = program.arguments(5)
+_room_inline = inline(_room)
+_POOL_BYTES = 4 + 4 + 8  # for each of those
+
+
+@inline
+def _pool(address: int, size: int, has_places: bool) -> Pool:
+    scores = pointer(address, FLOAT32)
+    return Pool(scores, scores + size, pointer(address + 8 * size if has_places else 0, INT64))
+
+
+@Native
+def draw(
+    logits: int, seen: int, numbers: int, shares: int, top_k: int, vocabulary: int, scratch: int
+) -> int:
+    """Returns the token, or -1 if the scores describe no distribution. It has no parallel loop."""
+    size = _room_inline(vocabulary)
     job = DrawJob(
-        logits=logits,
-        seen=seen,
-        numbers=numbers,
-        shares=shares,
-        settings=settings,
+        logits=pointer(logits, FLOAT32),
+        seen=pointer(seen, INT64),
+        numbers=pointer(numbers, FLOAT64),
+        shares=pointer(shares, FLOAT32),
+        settings=pointer(numbers, FLOAT64) + 2,
         top_k=top_k,
         vocabulary=vocabulary,
-        every=pool(0),
-        best=pool(program.room(8 * size)),
-        near=pool(program.room(8 * size)),
+        every=_pool(scratch, size, False),
+        best=_pool(scratch + _POOL_BYTES * size, size, True),
+        near=_pool(scratch + 2 * _POOL_BYTES * size, size, True),
     )
-    program.add(draw_kernel, job, 1)
-    return program.finish(0)
+    return _choose(job)
 
 
 def _check(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], wanted: str) -> None:
@@ -315,24 +325,26 @@ def _draw(
         tokens = seen.numpy().astype(np.int64)  # a copy, which cannot change after the check
         if (unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
             raise ValueError(f"seen has token {unknown[0]}, but there are {vocabulary} logits")
-    numbers = np.array([tokens.size, chance, 0], np.float64)
-    settings = np.array(
-        [sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty],
-        np.float64,
-    )
+    settings = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+    numbers = np.array([tokens.size, chance, *settings], np.float64)
     shares = np.zeros(vocabulary if with_shares else 0, np.float32)
-    if _program(vocabulary, int(min(sampling.top_k, vocabulary)))(
+    scratch = borrow(3 * _POOL_BYTES * _room(vocabulary))
+    token = draw(
         values.ctypes.data,
         tokens.ctypes.data,
         numbers.ctypes.data,
         shares.ctypes.data if with_shares else 0,
-        settings.ctypes.data,
-    ):
+        int(min(sampling.top_k, vocabulary)),
+        vocabulary,
+        scratch.ctypes.data,
+    )
+    give_back(scratch)
+    if token < 0:
         raise ValueError(
             "the logits hold NaN or +inf, or are all -inf; "
             "check the model's weights, or run it in float32"
         )
-    return int(numbers[2]), torch.from_numpy(shares)
+    return token, torch.from_numpy(shares)
 
 
 def sample(

@@ -1,12 +1,12 @@
-"""Low-rank terms on a layer's experts: as an operator takes them, and as a program does."""
+"""Low-rank terms on a layer's experts: as an operator takes them, and as the loops do."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..codegen import Late
 from ..quantized.low_rank import LowRank, Term, check_low_rank
+from ..runtime.scratch import Arena
 from .experts import Projections
 
 
@@ -37,22 +37,23 @@ FACTORS = 4  # in `Adapters`
 class Terms(NamedTuple):
     """For each of `Projections`."""
 
-    w1: Term | None = None
-    w2: Term | None = None
-    w3: Term | None = None
+    w1: Term
+    w2: Term
+    w3: Term
 
     @classmethod
-    def of(cls, adapters: Adapters, w: Projections, addresses: Sequence[Late]) -> "Terms":
-        """With an address for each of the adapters' `factors`."""
-        first = Term.of(adapters.first, addresses[:2]) if adapters.first else None
-        last = Term.of(adapters.last, addresses[2:]) if adapters.last else None
-        return cls(first.half(0), last, first.half(1)) if first and w.w3 else cls(first, last)
+    def of(cls, adapters: Adapters, is_gated: bool) -> "Terms":
+        first, last = map(Term.of, adapters)
+        return cls(first.half(0), last, first.half(1)) if is_gated else cls(first, last, Term())
 
     @property
     def rank(self) -> int:
         """Of all together."""
-        return sum(term.a.rank for term in self if term)
+        return sum(term.a.rank for term in self)
 
-
-def addresses(factors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if factor is None else factor.data_ptr() for factor in factors]
+    def planned(self, arena: Arena, slots: int) -> "Terms":
+        """If w1's and w3's have the same `a`, the second reads what the first has narrowed."""
+        w1, w2 = self.w1.planned(arena, slots), self.w2.planned(arena, slots)
+        if self.w3.a == self.w1.a:
+            return Terms(w1, w2, w1._replace(b=self.w3.b, narrow=0))
+        return Terms(w1, w2, self.w3.planned(arena, slots))

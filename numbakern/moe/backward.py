@@ -1,118 +1,88 @@
-"""The experts' backward pass. It recomputes the first projections, so nothing large is saved.
+"""The experts' backward pass: check, plan, and call `moe_backward` on each chunk of tokens."""
 
-sort, pack x -> W1, W3 -> grad @ W2 -> the activation's slope -> @ W1 -> @ W3 -> sum
-
-A low-rank term adds to its matrix's product in both directions, and its factors get gradients.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..codegen import Late, Typed
-from ..quantized.kernels.low_rank import Factor, Rows
-from ..quantized.kernels.products import Slots
-from ..quantized.low_rank import Term, add_narrowing, add_outer, add_widening, singles
-from ..quantized.phases import Rounding, add_transposed, padded
-from ..quantized.stored import describe
+from ..codegen import Table, table
+from ..quantized.kernels.low_rank import outer_kernel
+from ..quantized.kernels.products import most_batches
+from ..quantized.kernels.transposed import padded
+from ..quantized.low_rank import Term
+from ..quantized.planning import NO_WEIGHTS, Rounding, for_products, for_transposed
 from ..runtime.prepared import Prepared
-from ..runtime.program import Program
-from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
+from ..runtime.scratch import Arena, borrow, bytes_of, chunks, give_back, new_arena, take
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..runtime.views import NO_INTEGERS, rows_of
 from .activations import ACTIVATIONS, check_activation
-from .adapters import FACTORS, Adapters, Terms, addresses
+from .adapters import FACTORS, Adapters, Terms
+from .backward_loops import Backward, Trained, moe_backward
 from .experts import bad_index, check_indices, checked
-from .kernels.activate import ActivateBackJob, BiasBackJob, activate_back_kernel, bias_back_kernel
-from .phases import Chunk, add_first_terms, add_gate_and_up, add_sorting, add_sum
+from .kernels.activate import activate_back_kernel, bias_back_kernel
+from .planning import lay_out, layer_of, packed_bytes
+from .routing import routes_in
+from .tasks import Routing
 
 
-class _LowRankPhases(NamedTuple):
-    program: Program
-    chunk: Chunk
-    experts: int
-
-    def pass_back(self, term: Term, slots: Slots, grads: Rows, sums: Rows) -> Late:
-        """sums += grads @ b.T @ a. Returns `grads @ b.T`."""
-        thin = add_narrowing(self.program, term.b, slots, self.chunk.size, grads, waits=False)
-        add_widening(self.program, term.a, slots, thin, sums)
-        return thin
-
-    def gather(self, grad: Factor, slots: Slots, thin: Late, wide: Rows) -> None:
-        add_outer(self.program, grad, slots, self.chunk.ends, self.experts, thin, wide)
+def _trained(factors: Sequence[Any], is_gated: bool, arena: Arena, slots: int) -> Table:
+    """`factors` are those of `Adapters`, and then their gradients."""
+    terms, grads = (
+        Terms.of(Adapters.of(part), is_gated) for part in (factors[:FACTORS], factors[FACTORS:])
+    )
+    if not terms.rank:
+        return NO_INTEGERS
+    terms = terms.planned(arena, slots)
+    terms = terms._replace(w2=terms.w2._replace(widen=0))  # its result is not needed again
+    return table(
+        *(
+            Trained(
+                term, Term(term.b, term.a).planned(arena, slots), *grad[:2], outer_kernel.address
+            )
+            for term, grad in zip(terms, grads, strict=True)
+        )
+    )
 
 
 @Prepared
 def _chunk(
     inputs: Any, tensors: Any, activation: str, limit: float, formats: str
 ) -> Callable[..., Any]:
-    """For contiguous [T, ...] inputs, with the gradient in float32 and the indices in int64.
+    """For contiguous [T, ...] inputs: the gradient and weights in float32, the indices in int64.
 
     Any factors follow, and then their gradients, which are added to.
     """
-    (_, x, indices, weights, *factors), program = inputs, Program()
-    w = checked(x, indices, weights, tensors, formats)
+    (_, x, indices, weights), arena = inputs[:4], new_arena()
+    w, rounding = checked(x, indices, weights, tensors, formats), Rounding(x.itemsize, int8=False)
     (experts, inner, dim), (tokens, chosen) = w.shape, indices.shape
-    grad, x_at, indices_at, weights_at, x_grads, weight_grads = program.arguments(6)
-    terms, term_grads = (
-        Terms.of(Adapters.of(part), w, program.arguments(FACTORS))
-        for part in (factors[:FACTORS], factors[FACTORS:])
+    slots, (first, _, third) = tokens * chosen, packed_bytes(w, rounding)
+    gated = for_products(w.first, rounding, tokens, most_batches(slots, experts), backward=True)
+    (w1, w3, *_), w2, is_gated = (*gated, NO_WEIGHTS), for_transposed(w.w2), bool(w.w3)
+    room = lay_out(arena, tokens, chosen, experts, 2 * inner, (first, 0, third))
+    slope = activate_back_kernel(ACTIVATIONS[activation])
+    backward = Backward(
+        layer=layer_of(w, Routing(experts, chosen, False, 0), slope, limit, room),
+        bias_back=0 if w.w2.bias is None else bias_back_kernel.address,
+        sums=take(arena, 4 * slots * padded(max(inner, dim))),
+        hidden_stride=padded(inner),
+        x_stride=padded(dim),
     )
+    plan, before_terms = table(backward), tuple(arena)
 
-    chunk = add_sorting(program, indices_at, 0, tokens, chosen, experts)
-    own_slots, low_rank = chunk.own_slots, _LowRankPhases(program, chunk, experts)
-    tokens_at, room = typed(x_at, x.dtype), program.room(4 * chunk.size * 2 * inner)
-    gate, up = add_gate_and_up(program, w, chunk, tokens_at, Rounding(x.itemsize, int8=False), room)
-    thin_inputs = add_first_terms(program, terms, chunk, tokens_at, (gate, up))
-    sums = program.room(4 * chunk.size * padded(max(inner, dim)))  # of the hidden values, then of x
-    hidden, y_grads = singles(sums, padded(inner)), singles(grad, dim)
-    add_transposed(program, w.w2, chunk.slots, grad, sums)
-    if terms.w2:
-        thin_grads = low_rank.pass_back(terms.w2, chunk.slots, y_grads, hidden)
-    slopes = ActivateBackJob(
-        gate=gate,
-        up=up,
-        grad=sums,
-        grad_stride=padded(inner),
-        slot_of=chunk.slot_of,
-        weights=typed(weights_at, weights.dtype),
-        weight_grads=weight_grads,
-        inner=inner,
-        limit=limit,
-    )
-    program.add(activate_back_kernel(ACTIVATIONS[activation]), slopes, chunk.size)
-    if w.w2.bias is not None:
-        biases = BiasBackJob(
-            grad=grad,
-            indices=indices_at,
-            w2=describe(program, w.w2).each,
-            weight_grads=weight_grads,
-            experts=experts,
-            chosen=chosen,
-            dim=dim,
-        )
-        program.add(bias_back_kernel, biases, chunk.size)
-    if terms.w2 and term_grads.w2:
-        thin = add_narrowing(program, terms.w2.a, own_slots, chunk.size, hidden)
-        low_rank.gather(term_grads.w2.a, own_slots, thin_grads, hidden)
-        low_rank.gather(term_grads.w2.b, chunk.slots, thin, y_grads)
-    first: Any = zip(w.first, (gate, up), terms[::2], term_grads[::2], thin_inputs, strict=False)
-    for matrix, at, term, term_grad, thin in first:
-        add_transposed(program, matrix, own_slots, at, sums, adds=at is up)
-        if term:
-            grads = singles(at, inner)
-            thin_grads = low_rank.pass_back(term, own_slots, grads, singles(sums, padded(dim)))
-            low_rank.gather(term_grad.a, chunk.slots, thin_grads, Rows(tokens_at, dim))
-            low_rank.gather(term_grad.b, own_slots, thin, grads)
-    add_sum(program, chunk, sums, padded(dim), Typed(), typed(x_grads, x.dtype), dim)
-    launch = program.finish(chunk.size * 5 * inner * dim)
-
-    def run(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        results = inputs[1].new_empty(tokens, dim), inputs[0].new_empty(tokens, chosen)
-        if bad := launch(*map(Tensor.data_ptr, (*inputs[:4], *results)), *addresses(inputs[4:])):
-            raise bad_index(inputs[2], bad - 1, experts)
-        return results
+    def run(grad: Tensor, x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        x_grad, p_grad = x.new_empty(tokens, dim), grad.new_empty(tokens, chosen)
+        routes, arena = routes_in(others[0], others[1], 0, tokens), [*before_terms]
+        trained = _trained(others[2:], is_gated, arena, slots)
+        scratch = borrow(bytes_of(arena))
+        grads, xs, x_grads = (rows_of(t, 0, tokens, dim) for t in (grad, x, x_grad))
+        p_grads = rows_of(p_grad, 0, tokens, chosen)
+        if bad := moe_backward(
+            grads, xs, w1, w2, w3, routes, trained, plan, scratch, x_grads, p_grads
+        ):
+            raise bad_index(others[0], bad - 1, experts)
+        give_back(scratch)
+        return x_grad, p_grad
 
     return run
 
@@ -138,7 +108,7 @@ def backward(
     results = x.new_empty(x.shape), weights.new_empty(weights.shape)
     rows = [t.reshape(-1, t.shape[-1]) for t in (grad, x, indices, weights, *results)]
     factor_grads = [None if t is None else t.new_zeros(t.shape) for t in factors]
-    dtypes = torch.float32, x.dtype, torch.int64, weights.dtype
+    dtypes = torch.float32, x.dtype, torch.int64, torch.float32
     ranks = sum(t.shape[1] for t in factors if t is not None)
     per_token = 4 * (chosen * (2 * (inner + ranks) + padded(max(inner, dim)) + 8) + 6 * padded(dim))
     for first, size in chunks(x.numel() // dim, per_token):

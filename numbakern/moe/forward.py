@@ -1,9 +1,4 @@
-"""An MoE layer's forward pass, as one program. For each chunk of tokens its phases are:
-
-logits -> choose -> sort, pack x -> W1, W3 -> activate -> pack -> W2 -> weighted sum
-
-The first two are left out when the caller brings the routes.
-"""
+"""An MoE layer's forward pass: check, plan, and call `moe_feed_forward` on each chunk of tokens."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,17 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..codegen import table
 from ..quantized.kernels.products import MAX_TOKENS
-from ..quantized.phases import Rounding
+from ..quantized.planning import Rounding
 from ..runtime.prepared import Prepared
-from ..runtime.program import Program
-from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, contiguous, typed
+from ..runtime.scratch import borrow, bytes_of, chunks, give_back, new_arena
+from ..runtime.tensors import FLOAT_DTYPES, contiguous
+from ..runtime.views import NO_INTEGERS, rows_of
 from .activations import check_activation
-from .adapters import FACTORS, Adapters, Terms, addresses
+from .adapters import Adapters, Terms
 from .experts import Projections, bad_index, checked
-from .phases import Call, add_experts, add_sorting
-from .routing import Router, add_routing, check_router
+from .loops import moe_feed_forward
+from .planning import NO_ROUTES, Maths, floats_in_a_slot, packed_bytes, plan_call
+from .routing import Router, check_router, routes_in
 
 
 class Options(NamedTuple):
@@ -32,11 +29,13 @@ class Options(NamedTuple):
     formats: str  # of W1, W2 and W3
 
 
-def _bytes_per_token(w: Projections, chosen: int, rounding: Rounding, terms: Terms) -> int:
-    experts, inner, dim = w.shape
-    hidden = rounding.form(w.w2.format).row_bytes(inner)
-    packed = sum(form.row_bytes(dim) for form in {rounding.form(first.format) for first in w.first})
-    return packed + 4 * experts + chosen * (32 + hidden + 4 * (max(2 * inner, dim) + terms.rank))
+def _chunks(
+    tokens: int, w: Projections, chosen: int, rounding: Rounding, terms: Terms
+) -> list[tuple[int, int]]:
+    (first, hidden, third), experts = packed_bytes(w, rounding), w.shape[0]
+    slot = 32 + hidden + 4 * (floats_in_a_slot(w, bool(terms.w2.a.rank)) + terms.rank)
+    enough = MAX_TOKENS * experts // chosen + 1
+    return chunks(tokens, first + third + 4 * experts + chosen * slot, enough)
 
 
 @Prepared
@@ -46,11 +45,11 @@ def forward(inputs: Any, tensors: Any, routing: Any, *options: Any) -> Callable[
 
     With `routing`, (chosen, renormalize), the only input is x, and `tensors` start with the gate's.
     """
-    x, how, program = inputs[0], Options(*options), Program()
+    x, how = inputs[0], Options(*options)
     router = routing and Router(*tensors[:2], *routing)
     indices, weights = check_router(x, router) if router else inputs[1:3]
     w = checked(x, indices, weights, tensors[2:] if router else tensors, how.formats)
-    (experts, inner, dim), chosen, shape = w.shape, indices.shape[-1], tuple(x.shape)
+    (experts, _, dim), chosen, shape = w.shape, indices.shape[-1], tuple(x.shape)
     (adapters := Adapters.of(inputs[3:])).check(w)
     check_activation(how.activation, how.limit)
     if how.out_dtype not in FLOAT_DTYPES:
@@ -60,36 +59,32 @@ def forward(inputs: Any, tensors: Any, routing: Any, *options: Any) -> Callable[
             f"gate chooses among {len(router.gate)} experts, but the layer has {experts}"
         )
 
-    y_at, x_at, indices_at, weights_at = program.arguments(4)
-    terms = Terms.of(adapters, w, program.arguments(FACTORS))
-    all_x, all_y, count = typed(x_at, x.dtype), typed(y_at, how.out_dtype), x.numel() // dim
-    rounding, enough = Rounding(x.itemsize, how.int8), MAX_TOKENS * experts // chosen + 1
-    for first, tokens in chunks(count, _bytes_per_token(w, chosen, rounding, terms), enough):
-        with program.temporaries():
-            part = all_x.after(first * dim)
-            if router:
-                picks, shares = (program.room(size * tokens * chosen) for size in (8, 4))
-                add_routing(program, router, part, tokens, picks, shares)
-            else:
-                picks = indices_at + 8 * first * chosen
-                shares = weights_at + weights.itemsize * first * chosen
-            chunk = add_sorting(program, picks, first, tokens, chosen, experts)
-            y = all_y.after(first * dim)
-            call = Call(
-                part, typed(shares, weights.dtype), y, rounding, how.activation, how.limit, terms
-            )
-            add_experts(program, w, chunk, call)
-    launch = program.finish(count * chosen * 3 * inner * dim)
-    is_adapted = any(adapters)
-    is_ready = indices.dtype is torch.int64 and all(contiguous(t) is t for t in inputs[:3])
+    maths, is_gated = Maths(Rounding(x.itemsize, how.int8), how.activation, how.limit), bool(w.w3)
+    terms, arena = Terms.of(adapters, is_gated), new_arena()
+    parts = _chunks(x.numel() // dim, w, chosen, maths.rounding, terms)
+    most = parts[0][1] if parts else 1
+    gate, w1, w2, w3, layer = plan_call(
+        arena, w, router and router.as_gate(), x.dtype, most, chosen, maths, bool(adapters.last)
+    )
+    plan, before_terms, is_adapted = table(layer), tuple(arena), any(adapters)
+    terms.planned(arena, most * chosen)
+    scratch_bytes, is_ready, out_dtype = bytes_of(arena), contiguous(x) is x, how.out_dtype
 
-    def run(*inputs: Tensor) -> Tensor:
-        inputs, factors = inputs[:3], addresses(inputs[3:]) if is_adapted else ()
-        if not is_ready:
-            inputs = tuple(contiguous(t if t.is_floating_point() else t.long()) for t in inputs)
-        y = inputs[0].new_empty(*shape, dtype=how.out_dtype)
-        if bad := launch(y.data_ptr(), *map(Tensor.data_ptr, inputs), *factors):
-            raise bad_index(inputs[1], bad - 1, experts)
+    def run(x: Tensor, *others: Tensor) -> Tensor:
+        x, y = x if is_ready else contiguous(x), x.new_empty(*shape, dtype=out_dtype)
+        routes, terms, scratch = NO_ROUTES, NO_INTEGERS, borrow(scratch_bytes)
+        if others:
+            given = contiguous(others[0].long()), contiguous(others[1].float())
+        if is_adapted:  # whose factors may have moved
+            moved = Terms.of(Adapters.of(others[2:]), is_gated)
+            terms = table(*moved.planned([*before_terms], most * chosen))
+        for first, size in parts:
+            if others:
+                routes = routes_in(*given, first, size)
+            tokens, out = rows_of(x, first, size, dim), rows_of(y, first, size, dim)
+            if bad := moe_feed_forward(tokens, gate, w1, w2, w3, routes, terms, plan, scratch, out):
+                raise bad_index(given[0], first * chosen + bad - 1, experts)
+        give_back(scratch)
         return y
 
     return run

@@ -22,7 +22,7 @@ def apply_experts(
     out_dtype: torch.dtype,
     adapters: Adapters | None = None,
 ) -> Tensor:
-    """Every call of the experts comes through here. A `Router` becomes part of their program,
+    """Every call of the experts comes through here. A `Router` becomes part of their call,
     unless something watches: that must see it as an operator of its own.
     """
     tensors, formats = flatten(experts)

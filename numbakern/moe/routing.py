@@ -1,12 +1,13 @@
-"""Choosing each token's experts: as phases of a program, and as an operator with a gradient."""
+"""Choosing each token's experts: inside the layer's own call, or as an operator with a gradient."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..codegen import Late, Typed
+from ..codegen import table
 from ..quantized.formats import FLOAT_FORMATS, INT8
 from ..quantized.linear import Int8Linear
 from ..quantized.linear_op import linear_backward
@@ -15,12 +16,13 @@ from ..quantized.tensor import QuantizedWeight
 from ..runtime import operators
 from ..runtime._compat import PARAMETERS, is_hooked
 from ..runtime.prepared import Prepared
-from ..runtime.program import Program
 from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check, contiguous, floats_of, typed
-from ..runtime.threads import threads
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..runtime.views import rows_of
+from . import loops
 from .experts import MAX_EXPERTS
-from .kernels.router import EXPERTS, TOKENS, ChooseJob, LogitsJob, choose_kernel, logits_kernel
+from .planning import Gate, for_scores, routing_by
+from .tasks import GivenRoutes
 
 
 class Routes(NamedTuple):
@@ -42,6 +44,10 @@ class Router(NamedTuple):
     def of(self, x: Tensor) -> Routes:
         run = _ROUTE if operators.is_watched(x, self.gate, self.scales) else _route
         return Routes(*run(x, *self))
+
+    def as_gate(self) -> Gate:
+        format = FLOAT_FORMATS.get(self.gate.dtype, INT8)
+        return Gate(Stored(format, (self.gate,), (self.scales,)), self.renormalize)
 
 
 def _softmax_at(logits: Tensor, indices: Tensor, renormalize: bool) -> Tensor:
@@ -96,68 +102,35 @@ def check_router(x: Tensor, router: Router) -> Routes:
     return routes
 
 
-def add_logits(
-    program: Program,
-    router: Router,
-    x: Typed,
-    tokens: int,
-    logits: Late,
-    bias: Tensor | None = None,
-) -> None:
-    (experts, dim), scales, tiles = router.gate.shape, router.scales, -(-tokens // TOKENS)
-    job = LogitsJob(
-        x=x.address,
-        gate=router.gate.data_ptr(),
-        scales=floats_of(scales),
-        bias=floats_of(bias),
-        logits=logits,
-        tokens=tokens,
-        experts=experts,
-        dim=dim,
-        task_experts=experts if tiles >= 4 * threads() else EXPERTS,
+def routes_in(indices: Tensor, weights: Tensor, first: int, tokens: int) -> GivenRoutes:
+    """Views of some tokens' routes, which are contiguous, in int64 and float32."""
+    chosen = indices.shape[-1]
+    experts, shares = (
+        rows_of(indices, first, tokens, chosen),
+        rows_of(weights, first, tokens, chosen),
     )
-    kernel = logits_kernel(x.format, FORMATS[router.gate.dtype])
-    program.add(kernel, job, tiles * -(-experts // job.task_experts))
-
-
-def add_routing(
-    program: Program,
-    router: Router,
-    x: Typed,
-    tokens: int,
-    indices: Late,
-    weights: Late,
-    bias: Tensor | None = None,
-) -> None:
-    experts = len(router.gate)
-    logits = program.room(4 * tokens * experts)
-    add_logits(program, router, x, tokens, logits, bias)
-    job = ChooseJob(
-        logits=logits,
-        indices=indices,
-        weights=weights,
-        experts=experts,
-        chosen=router.chosen,
-        renormalize=bool(router.renormalize),
-    )
-    program.add(choose_kernel, job, tokens)
+    return GivenRoutes(experts.ravel(), shares.ravel())
 
 
 @Prepared
 def _routes(inputs: Any, tensors: Any, chosen: int, renormalize: bool) -> Callable[..., Any]:
-    (x,), router, program = inputs, Router(tensors[0], tensors[1], chosen, renormalize), Program()
+    """The run also fills `logits` [T, E], if it is given that."""
+    x, router = inputs[0], Router(tensors[0], tensors[1], chosen, renormalize)
     shape, (experts, dim) = check_router(x, router).indices.shape, router.gate.shape
-    x_at, indices, weights = program.arguments(3)
-    for first, tokens in chunks(x.numel() // dim, 4 * experts):
-        with program.temporaries():
-            part, at = typed(x_at, x.dtype).after(first * dim), first * chosen
-            add_routing(program, router, part, tokens, indices + 8 * at, weights + 4 * at)
-    launch = program.finish(x.numel() * experts * router.gate.itemsize)
+    parts = chunks(x.numel() // dim, 4 * experts)
+    most, gate = parts[0][1] if parts else 1, router.as_gate()
+    scores, plan = for_scores(gate.weights, x.dtype, most), table(routing_by(gate, chosen))
 
-    def run(x: Tensor) -> tuple[Tensor, Tensor]:
+    def run(x: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         x, indices = contiguous(x), x.new_empty(*shape, dtype=torch.int64)
         weights = x.new_empty(*shape, dtype=torch.float32)
-        launch(x.data_ptr(), indices.data_ptr(), weights.data_ptr())
+        for first, size in parts:
+            if logits is None:
+                room = np.empty((size, experts), np.float32)
+            else:
+                room = rows_of(logits, first, size, experts)
+            routes = routes_in(indices, weights, first, size)
+            loops.route(rows_of(x, first, size, dim), scores, plan, room, routes)
         return indices, weights
 
     return run
@@ -168,11 +141,9 @@ def _route(x: Tensor, gate: Tensor, scales: Tensor | None, chosen: int, renormal
 
 
 def _logits(x: Tensor, router: Router) -> Tensor:
-    """Of a contiguous [T, D], for a router that has been checked."""
-    program, logits = Program(), x.new_empty(len(x), len(router.gate), dtype=torch.float32)
-    x_at, logits_at = program.arguments(2)
-    add_logits(program, router, typed(x_at, x.dtype), len(x), logits_at)
-    program.finish(logits.numel() * x.shape[1])(x.data_ptr(), logits.data_ptr())
+    """Of x [T, D]."""
+    logits = x.new_empty(len(x), len(router.gate), dtype=torch.float32)
+    _routes((x, logits), router[:2], *router[2:])
     return logits
 
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..runtime import operators
 from ..runtime.prepared import Prepared
-from ..runtime.program import Program
-from ..runtime.scratch import chunks
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
-from .phases import Rounding, add_packing, add_product, add_transposed, one_matrix, padded
+from ..runtime.scratch import borrow, chunks, give_back
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..runtime.views import rows_of
+from . import loops
+from .kernels.transposed import padded
+from .planning import Rounding, dense_batches, for_products, for_transposed, one_matrix
 from .stored import MAX_CHANNELS, Stored, check_stored, format_named
 
 
@@ -35,23 +37,28 @@ def _checked(x: Tensor, tensors: Any, format: str, axis: int) -> Stored:
     return weights
 
 
+def _for_chunk(stored: Stored, rounding: Rounding, tokens: int) -> tuple[Any, Any]:
+    return for_products([stored], rounding, tokens, dense_batches(tokens))[0], one_matrix(tokens)
+
+
 @Prepared
 def _forward(inputs: Any, tensors: Any, int8: bool, format: str) -> Callable[[Tensor], Tensor]:
-    (x,), weights, program = inputs, _checked(inputs[0], tensors, format, 1), Program()
-    (rows, channels), form = weights.shape, Rounding(x.itemsize, int8).form(weights.format)
-    source, target = (typed(address, x.dtype) for address in program.arguments(2))
-    tokens = x.numel() // channels
-    for first, size in chunks(tokens, form.row_bytes(channels)):
-        with program.temporaries():
-            packed = add_packing(program, form, source.after(first * channels), size, channels)
-            slots = one_matrix(program, size)
-            add_product(program, weights, slots, packed, target.after(first * rows), size)
-    launch = program.finish(tokens * rows * channels)
+    (x,), stored = inputs, _checked(inputs[0], tensors, format, 1)
+    (rows, channels), rounding = stored.shape, Rounding(x.itemsize, int8)
+    row_bytes = rounding.form(stored.format).row_bytes(channels)
+    calls = [
+        (first, size, *_for_chunk(stored, rounding, size))
+        for first, size in chunks(x.numel() // channels, row_bytes)
+    ]
     shape, is_ready = (*x.shape[:-1], rows), contiguous(x) is x
 
     def run(x: Tensor) -> Tensor:
         x, out = x if is_ready else contiguous(x), x.new_empty(*shape)
-        launch(x.data_ptr(), out.data_ptr())
+        for first, size, weights, batches in calls:
+            scratch = borrow(size * row_bytes)
+            source, target = rows_of(x, first, size, channels), rows_of(out, first, size, rows)
+            loops.linear(source, weights, batches, scratch, target)
+            give_back(scratch)
         return out
 
     return run
@@ -60,15 +67,14 @@ def _forward(inputs: Any, tensors: Any, int8: bool, format: str) -> Callable[[Te
 @Prepared
 def _transposed(inputs: Any, tensors: Any, format: str) -> Callable[[Tensor], Tensor]:
     """For one chunk of contiguous float32 gradients."""
-    (grad,), weights, program = inputs, _checked(inputs[0], tensors, format, 0), Program()
-    (rows, channels), tokens = weights.shape, len(grad)
-    grads, out = program.arguments(2)
-    add_transposed(program, weights, one_matrix(program, tokens), grads, out)
-    launch = program.finish(tokens * rows * channels)
+    (grad,), stored = inputs, _checked(inputs[0], tensors, format, 0)
+    (rows, channels), tokens = stored.shape, len(grad)
+    weights, batches, width = for_transposed(stored), one_matrix(tokens), padded(channels)
 
     def run(grad: Tensor) -> Tensor:
-        sums = grad.new_empty(tokens, padded(channels))
-        launch(grad.data_ptr(), sums.data_ptr())
+        sums = grad.new_empty(tokens, width)
+        source, target = rows_of(grad, 0, tokens, rows), rows_of(sums, 0, tokens, width)
+        loops.linear_transposed(source, weights, batches, target)
         return sums[:, :channels]
 
     return run

@@ -1,4 +1,4 @@
-"""A trainable low-rank term beside frozen weights: its tensors, and its phases in a program."""
+"""A trainable low-rank term beside frozen weights: its tensors, and what the loops are told."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..codegen import FLOAT32, Late, Typed
-from ..runtime.program import Program
+from ..runtime.scratch import Arena, take
 from ..runtime.tensors import check
 from .kernels import low_rank
-from .kernels.low_rank import Factor, LowRankJob, Rows
-from .kernels.products import Slots
+from .kernels.low_rank import Factor
 from .stored import check_rows
 
 MAX_RANK = 4096
@@ -37,57 +35,40 @@ def check_low_rank(name: str, term: LowRank, shape: Sequence[int]) -> None:
         check_rows(f"{name}.{part}", factor, (torch.float32,), (*experts, rank, width))
 
 
-class Term(NamedTuple):
-    """A checked `LowRank`, as the kernels see it."""
+def factor_of(tensor: Tensor) -> Factor:
+    return Factor(
+        values=tensor.data_ptr(),
+        matrix_stride=tensor.stride(0) if tensor.dim() == 3 else 0,
+        row_stride=tensor.stride(-2),
+        rank=tensor.shape[-2],
+        width=tensor.shape[-1],
+    )
 
-    a: Factor
-    b: Factor
+
+NO_FACTOR = Factor(0, 0, 0, 0, 0)
+
+
+class Term(NamedTuple):
+    """A checked `LowRank`, as `add_term` takes it. With no kernels, it does nothing."""
+
+    a: Factor = NO_FACTOR
+    b: Factor = NO_FACTOR
+    thin: int = 0  # where in scratch `x @ a.T` goes
+    narrow: int = 0  # the address of the kernel that puts it there
+    widen: int = 0  # and of the one that adds it to the result, through b
 
     @classmethod
-    def of(cls, term: LowRank, addresses: Sequence[Late] | None = None) -> "Term":
-        """By default the factors stay where they are now."""
-        return cls._make(
-            Factor(
-                values=address,
-                matrix_stride=factor.stride(0) if factor.dim() == 3 else 0,
-                row_stride=factor.stride(-2),
-                rank=factor.shape[-2],
-                width=factor.shape[-1],
-            )
-            for factor, address in zip(term, addresses or map(Tensor.data_ptr, term), strict=True)
-        )
+    def of(cls, term: LowRank | None) -> "Term":
+        """The factors must stay where they are now."""
+        return cls(factor_of(term[0]), factor_of(term[1])) if term else cls()
 
     def half(self, number: int) -> "Term":
         """For the first or the second half of the outputs."""
         width = self.b.width // 2
         return Term(self.a, self.b._replace(values=self.b.values + 4 * number * width, width=width))
 
-
-def singles(address: Late, stride: int) -> Rows:
-    return Rows(Typed(address, FLOAT32), stride)
-
-
-def add_narrowing(
-    program: Program, factor: Factor, slots: Slots, count: int, source: Rows, waits: bool = True
-) -> Late:
-    """Each of `count` slots' input times the factor's transpose: [count, rank]."""
-    thin = program.room(4 * count * factor.rank)
-    job = LowRankJob(factor=factor, slots=slots, thin=thin, wide=source)
-    program.add(low_rank.narrow_kernel, job, slots.batch_count, waits)
-    return thin
-
-
-def add_widening(
-    program: Program, factor: Factor, slots: Slots, thin: Late, out: Rows, waits: bool = True
-) -> None:
-    """out[slot] += thin[slot] @ factor"""
-    job = LowRankJob(factor=factor, slots=slots, thin=thin, wide=out)
-    program.add(low_rank.widen_kernel, job, slots.batch_count, waits)
-
-
-def add_outer(
-    program: Program, grad: Factor, slots: Slots, ends: Late, matrices: int, thin: Late, wide: Rows
-) -> None:
-    """Add to each matrix of `grad` the outer products of its slots' thin and wide rows."""
-    job = LowRankJob(factor=grad, slots=slots, thin=thin, wide=wide, ends=ends)
-    program.add(low_rank.outer_kernel, job, matrices * -(-grad.width // low_rank.TASK_CHANNELS))
+    def planned(self, arena: Arena, slots: int) -> "Term":
+        if not self.a.rank:
+            return self
+        kernels = low_rank.narrow_kernel.address, low_rank.widen_kernel.address
+        return Term(self.a, self.b, take(arena, 4 * slots * self.a.rank), *kernels)

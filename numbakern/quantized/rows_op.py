@@ -9,31 +9,28 @@ from torch import Tensor
 
 from ..runtime import operators
 from ..runtime.prepared import Prepared
-from ..runtime.program import Program
-from ..runtime.tensors import FLOAT_DTYPES, check, contiguous, typed
-from .kernels.expand import ExpandJob, expand_kernel
-from .stored import Stored, check_stored, describe, format_named
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
+from ..runtime.views import flat
+from .kernels.expand import expand_kernel
+from .loops import look_up
+from .planning import viewed
+from .stored import Stored, check_stored, format_named
 
 
 @Prepared
 def _prepared(inputs: Any, tensors: Any, format: str, dtype: torch.dtype) -> Callable[..., Tensor]:
-    (ids,), (codes, scales), program = inputs, tensors, Program()
+    (ids,), (codes, scales) = inputs, tensors
     check("indices", ids, (torch.int64, torch.int32))
     weights = Stored(format_named(format), (codes,), (scales,))
     if len(shape := weights.shape) not in (2, 3) or 0 in shape or dtype not in FLOAT_DTYPES:
         raise ValueError(f"cannot read weights of shape {list(shape)} as {dtype}")
     check_stored(("weight", "scales", "bias"), weights, shape)
-    wanted, out = program.arguments(2)
     rows, out_shape = prod(shape[:-1]), (*ids.shape, shape[-1])
-    job = ExpandJob(
-        describe(program, weights), total_rows=rows, wanted=wanted, out=typed(out, dtype)
-    )
-    program.add(expand_kernel(weights.format), job, ids.numel())
-    launch = program.finish(4 * prod(out_shape))
+    views, expand = viewed(weights), expand_kernel(weights.format).address
 
     def run(ids: Tensor) -> Tensor:
         ids, out = contiguous(ids.long()), ids.new_empty(*out_shape, dtype=dtype)
-        if place := launch(ids.data_ptr(), out.data_ptr()):
+        if out.numel() and (place := look_up(flat(ids), views, expand, flat(out))):
             raise IndexError(f"index {int(ids.flatten()[place - 1])} is outside the {rows} rows")
         return out
 

@@ -1,18 +1,14 @@
-"""Weights as they lie in memory: checked, and described to the kernels."""
+"""Weights as they lie in memory: and their checks."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..codegen import ABSENT, Typed
-from ..runtime.program import Program
-from ..runtime.tensors import FLOAT_DTYPES, FORMATS, check
+from ..runtime.tensors import FLOAT_DTYPES, check
 from .formats import WEIGHT_FORMATS, WeightFormat
 from .formats.record import Apart
-from .kernels.products import Layout, Matrices, Matrix
 
 MAX_CHANNELS = 1 << 24  # one token's scratch memory stays under 256 MB
 
@@ -77,36 +73,3 @@ def check_stored(names: tuple[str, str, str], weights: Stored, shape: Sequence[i
         )
     if bias is not None:
         check_rows(names[2], bias, FLOAT_DTYPES, (*experts, rows))
-
-
-def _addresses(parts: Sequence[Any], shape: tuple[int, ...]) -> Typed:
-    """Of each expert's part."""
-    if (first := parts[0]) is None:
-        return Typed()
-    if len(parts) > 1 or len(shape) == 2:
-        addresses = np.array([part.data_ptr() for part in parts])
-    else:
-        addresses = first.data_ptr() + np.arange(shape[0]) * (first.stride(0) * first.itemsize)
-    return Typed(addresses, FORMATS[first.dtype] if first.dtype in FLOAT_DTYPES else ABSENT)
-
-
-def layout_of(weights: Stored) -> Layout:
-    codes, scales, apart = weights.codes[0], weights.scales[0], weights.format.scale
-    has_columns = scales is not None and isinstance(apart, Apart) and apart.channels
-    return Layout(
-        rows=weights.shape[-2],
-        channels=weights.shape[-1],
-        row_stride=codes.stride(-2) * codes.itemsize,
-        scales_stride=scales.stride(-2) if has_columns else 1,  # type: ignore[union-attr]
-    )
-
-
-def describe(program: Program, weights: Stored) -> Matrices:
-    """Checked weights, for a job of `program`."""
-    shape = weights.shape
-    table = Matrix(
-        codes=_addresses(weights.codes, shape).address,
-        scales=_addresses(weights.scales, shape),
-        bias=_addresses([weights.bias], shape),
-    )
-    return Matrices(each=program.table(table), layout=layout_of(weights))

@@ -1,42 +1,38 @@
-"""The "numba" backend: a program's workers are the iterations of a `prange`."""
+"""The "numba" backend: Numba's threads as a pool, which is called as torch's is."""
 
-import threading
-from array import array
-from contextlib import nullcontext
 from functools import cache
-from typing import Any
 
 import numba
-import numpy as np
 from numba import njit, prange
 
-from ..codegen import address_of, cached, call_at, elements
-from ..codegen.parallel import start_threading_layer
-from .worker import work
+from ..codegen import INT64, call_at, entry_of, fetch_add, pointer, shared_words
+from ..codegen._compat import numbas_thread_count
+from ..codegen.parallel import on_numbas_threads, start_threading_layer
+
+CALLERS, MAX_CALLERS, GET_THREADS, SET_THREADS = range(4)
+_record, _address = shared_words("numba_pool", 4)
 
 
-@cached
+@on_numbas_threads
 @njit(parallel=True, fastmath=True, nogil=True)
-def run_workers(worker: int, frame: np.ndarray, workers: int) -> None:
-    for number in prange(workers):
-        call_at(worker, (np.int64(number), 0, address_of(elements(frame))))
+def lend_threads(_first: int, size: int, _grain: int, serve: int, team: int) -> int:
+    own, before = pointer(_address(), INT64), 0
+    if fetch_add(own + CALLERS, 1) < own[MAX_CALLERS]:
+        if own[SET_THREADS]:
+            before = call_at(own[GET_THREADS], (0,))  # this thread's own setting
+            call_at(own[SET_THREADS], (size,))
+        for member in prange(size):
+            call_at(serve, (numba.int64(member), 1, team))
+        if own[SET_THREADS]:
+            call_at(own[SET_THREADS], (before,))
+    fetch_add(own + CALLERS, -1)
+    return 0
 
 
 @cache
-def prepare() -> Any:
-    """Compile, and return what a launch must hold: two at once abort the `workqueue` layer."""
-    run_workers.compile((numba.int64, numba.int64[::1], numba.int64))
-    return threading.Lock() if start_threading_layer() == "workqueue" else nullcontext()
-
-
-def run(frame: "array[int]", workers: int) -> None:
-    # The setting is this thread's own. Inside the kernel, changing it would prevent caching.
-    before, workers = numba.get_num_threads(), min(workers, numba.config.NUMBA_NUM_THREADS)
-    try:
-        if workers != before:
-            numba.set_num_threads(workers)
-        with prepare():
-            run_workers(work.address, np.frombuffer(frame, np.int64), workers)
-    finally:
-        if workers != before:
-            numba.set_num_threads(before)
+def start() -> int:
+    """Start Numba's threading layer, and return the pool's address."""
+    # Two launches at once abort that layer, so a second caller works alone.
+    _record[MAX_CALLERS] = 1 if start_threading_layer() == "workqueue" else 1 << 30
+    _record[[GET_THREADS, SET_THREADS]] = numbas_thread_count()
+    return entry_of(lend_threads, 5)

@@ -1,13 +1,9 @@
-"""From tensors to addresses that a kernel may use.
-
-An address is read afresh for every call, since `share_memory_`, `p.data = ...` and loading all
-move memory. The caller keeps the tensor alive until the kernel returns.
-"""
+"""What a tensor must be before a kernel may use its memory."""
 
 import torch
 from torch import Tensor
 
-from ..codegen import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT8, Late, Typed
+from ..codegen import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT8, Typed
 
 FORMATS = {
     torch.float64: FLOAT64,
@@ -84,11 +80,6 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def typed(address: Late | int, dtype: torch.dtype) -> Typed:
-    """What fills a record's `Floats` field."""
-    return Typed(address, FORMATS[dtype])
-
-
 def floats_of(tensor: Tensor | None) -> Typed:
-    """The same, for a checked weight that stays where it is, or for none."""
-    return Typed() if tensor is None else typed(tensor.data_ptr(), tensor.dtype)
+    """What fills a record's `Floats` field, for a checked weight that stays where it is."""
+    return Typed() if tensor is None else Typed(tensor.data_ptr(), FORMATS[tensor.dtype])

@@ -1,4 +1,4 @@
-"""The one place that decides which threads run a program.
+"""The one place that decides whose threads make a team.
 
 By default they are torch's own, through its stable C function `torch_parallel_for`. So kernels
 follow `torch.set_num_threads` and never compete with a second pool, and Numba's threading layers,
@@ -10,37 +10,108 @@ time slices. When that keeps happening we rest the pool for a while, and use thr
 
 import ctypes
 import os
-from array import array
-from time import monotonic_ns
-from typing import Any, cast
 
+import numba
 import torch
+from numba import types
 
-from . import numba_pool, sleepers
+from ..codegen import (
+    INT32,
+    INT64,
+    Native,
+    address_of,
+    c_function,
+    call_at,
+    exists,
+    inline,
+    linked,
+    pointer,
+    shared_words,
+    stack,
+)
+from ..codegen.loops import HOLD_TEAM, SHARE_LOOP
+from . import numba_pool, sleepers, stalls, team
+from .clock import now
 from .library import TORCH
-from .stalls import STALL, Stalls
-from .worker import BUSY, work
+from .team import WORDS
 
 BACKENDS = ("torch", "numba")
-# Waking the pool takes a few microseconds: about as long as one core needs for this many bytes.
-MIN_PARALLEL_BYTES = 1 << 16
 
-_WORDS = [ctypes.c_int64] * 5
-_torch_pool = ctypes.CFUNCTYPE(ctypes.c_int32, *_WORDS)(("torch_parallel_for", TORCH))
-_backend, _forked, _stalls = "torch", False, Stalls()
-_entry, _alone = 0, cast(Any, None)  # the worker's address, and a function that calls it here
+POOL, SERVE, MAX_THREADS, MIN_WORK = range(4)
+settings, _address = shared_words("threads", 4)
+# Waking the pool takes a few microseconds: about as long as one core needs for this many bytes.
+settings[MIN_WORK] = 1 << 16
+
+_torch_threads = c_function(TORCH, "torch_get_num_threads", 1, types.int32)
+_backend, _forked = "torch", False
+
+
+@inline
+def team_size() -> int:
+    count = stack(INT32, 1)
+    has_failed = _torch_threads(address_of(count))
+    return 1 if has_failed else min(count[0], pointer(_address(), INT64)[MAX_THREADS])
+
+
+@Native
+def hold_team(work: int, lead: int, closure: int) -> int:
+    """Run `lead(closure)` with a new team. Returns 0, and runs nothing, if there is to be none."""
+    own = pointer(_address(), INT64)
+    if work < own[MIN_WORK] or exists(team.own_team()):
+        return 0
+    size, start = team_size(), now()
+    if size < 2:
+        return 0
+    if stalls.is_resting(start):
+        return sleepers.run_team(size, lead, closure)
+    members = stack(INT64, WORDS)
+    for word in range(WORDS):
+        members[word] = 0
+    team.muster(members, size, lead, closure)
+    call_at(own[POOL], (0, size, 1, own[SERVE], address_of(members)))
+    if members[team.IS_OVER]:
+        stalls.note(start, now(), members[team.BUSY])
+    return members[team.IS_OVER]
+
+
+NATIVES = (team.share_loop, team.serve, sleepers.sleep, hold_team)
+
+
+def _choose_pool() -> None:
+    """A forked child works alone: it lacks its parent's threads, and OpenMP would wait for them."""
+    if _forked:
+        settings[MAX_THREADS] = 1
+    elif _backend == "numba":
+        settings[[MAX_THREADS, POOL]] = numba.config.NUMBA_NUM_THREADS, numba_pool.start()
+    else:
+        pool = ctypes.cast(TORCH.torch_parallel_for, ctypes.c_void_p).value
+        settings[[POOL, MAX_THREADS]] = pool, 1 << 30
+
+
+def _load() -> int:
+    settings[SERVE] = sleepers.record[sleepers.SERVE] = team.serve.address
+    sleepers.record[sleepers.SLEEP] = sleepers.sleep.address
+    _choose_pool()
+    return hold_team.address
+
+
+linked(HOLD_TEAM, _load)
+linked(SHARE_LOOP, lambda: team.share_loop.address)
 
 
 def set_backend(name: str) -> None:
-    """Choose whose threads run the kernels: "torch" (the default), or "numba" for `prange`.
+    """Choose whose threads run the kernels' loops: "torch" (the default) or "numba".
 
-    The results have the same bits. "numba" starts Numba's threading layer at the next large call;
-    after that, a forked child cannot run `parallel=True` functions of its own under GNU OpenMP.
+    The results have the same bits. "numba" starts Numba's threading layer, by the next call of a
+    kernel; after that, a forked child cannot run `parallel=True` functions of its own under GNU
+    OpenMP.
     """
     global _backend
     if name not in BACKENDS:
         raise ValueError(f"the backend is {name!r}; use one of {BACKENDS}")
     _backend = name
+    if settings[SERVE]:
+        _choose_pool()
 
 
 def get_backend() -> str:
@@ -57,6 +128,7 @@ except ValueError as error:
 def _note_fork() -> None:
     global _forked
     _forked = True
+    _choose_pool()
 
 
 if hasattr(os, "register_at_fork"):
@@ -64,36 +136,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads() -> int:
-    """How many threads a program can use now.
-
-    A forked child works alone: it lacks its parent's threads, and OpenMP would wait for them.
-    """
+    """How many threads a team would have now, for cutting work into tasks."""
     return 1 if _forked else torch.get_num_threads()
-
-
-def prepare(is_shared: bool) -> None:
-    """Compile what `launch` will need, before anything is changed."""
-    global _entry, _alone
-    if not _entry:
-        _alone, _entry = ctypes.CFUNCTYPE(None, *_WORDS[:3])(work.address), work.address
-    if is_shared and _backend == "numba" and threads() > 1:
-        numba_pool.prepare()
-
-
-def launch(frame: "array[int]", is_shared: bool, held: Any) -> None:
-    """Run a program without the GIL. `held` is what its frame points to."""
-    address, workers = frame.buffer_info()[0], threads() if is_shared else 1
-    if workers == 1:
-        return _alone(0, 1, address)
-    if _backend == "numba":
-        numba_pool.prepare()
-    if (start := monotonic_ns()) < _stalls.rest_until:
-        sleepers.wake(workers - 1, _alone, address, (frame, held))
-        return _alone(0, 1, address)
-    if _backend == "numba":
-        numba_pool.run(frame, workers)
-    elif _torch_pool(0, workers, 1, _entry, address):
-        raise RuntimeError("torch's thread pool could not run a kernel")
-    end, busy = monotonic_ns(), frame[BUSY]
-    if _stalls.debt or end - start - busy > STALL:
-        _stalls.note(start, end, busy)

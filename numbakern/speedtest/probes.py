@@ -4,10 +4,27 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numba import njit, prange
 from torch import Tensor
 
-from ..codegen import CACHE_LINE, INT8, Bytes, Task, fill, load, prefetch, specialised, store
-from ..runtime.program import Program
+from ..codegen import (
+    CACHE_LINE,
+    INT8,
+    Bytes,
+    Table,
+    Task,
+    View,
+    elements,
+    fill,
+    hold_team,
+    load,
+    prefetch,
+    records_in,
+    run,
+    specialised,
+    store,
+    threaded,
+)
 
 TASK_BYTES = 1 << 18
 AHEAD = 1024
@@ -66,6 +83,15 @@ def rewrite_kernel(written: int, ahead: int) -> Task:
     return rewrite
 
 
+@threaded
+@njit(parallel=True, fastmath=True, nogil=True)
+def _move(stretches: Table, kernel: int, tasks: int, per_task: int, work: int, sink: View) -> None:
+    hold_team(work)
+    job = ProbeJob(records_in(stretches, Stretch), per_task, elements(sink))
+    for task in prange(tasks):
+        run(kernel, job, task)
+
+
 def _probe(kernel: Any, rows: Sequence[Sequence[Tensor]], per_task: int) -> Callable[[], None]:
     stretches = [
         [
@@ -80,16 +106,9 @@ def _probe(kernel: Any, rows: Sequence[Sequence[Tensor]], per_task: int) -> Call
     table = np.array(
         stretches + [[0] * (_BUFFERS + 1)] * (tasks * per_task - len(stretches)), np.int64
     )
-    sink = np.empty(CACHE_LINE, np.int8)
-    job = ProbeJob(table.ctypes.data, per_task, sink.ctypes.data)
-    program = Program()
-    program.add(kernel, job, tasks)
-    launch = program.finish(int(table[:, -1].sum()) * 2)
-
-    def run(_alive: Any = (table, sink, rows)) -> None:
-        launch()
-
-    return run
+    sink, work = np.empty(CACHE_LINE, np.int8), int(table[:, -1].sum()) * 2
+    arguments = table.ravel(), kernel.address, tasks, per_task, work, sink
+    return lambda _alive=rows: _move(*arguments)  # type: ignore[misc]
 
 
 def reader(tensors: Sequence[Tensor], streams: int) -> Callable[[], None]:

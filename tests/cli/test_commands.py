@@ -57,16 +57,16 @@ def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     assert main(["warmup"]) == 0
     code = """if True:
         import torch, numbakern
-        numbakern.codegen.compiler.object_code = None
+        numbakern.codegen.native.listeners.append(print)
         layers = numbakern.Int8Linear(8, 8), numbakern.moe.MoEFeedForward(8, 8, 4, 2)
         model = torch.nn.Sequential(*layers).bfloat16()
         model(torch.ones(3, 8, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
         numbakern.optim.FusedAdamW(model.parameters(), master_weights=True, max_grad_norm=1).step()
     """
-    finish(start_python("-c", code))
+    assert finish(start_python("-c", code)) == ""
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path / "file"))
-    monkeypatch.setattr(warmup, "_JOBS", {"optim": lambda: [warmup.count_step]})
+    monkeypatch.setattr(warmup, "_JOBS", {"optim": (list, None)})
     assert main(["warmup"]) == 1
 
 

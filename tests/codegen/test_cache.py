@@ -4,17 +4,17 @@ import shutil
 import pytest
 
 from numbakern.codegen import cache
+from numbakern.codegen.target import HOST
 from tests.support import ROOT, finish, start_python
 
 STEP = """
 import sys
 sys.path.insert(0, {source!r})
 import torch
-from numbakern.codegen import compiler
+from numbakern.codegen import native
 from numbakern.optim import FusedSGD
 
-compiled, compile_for_real = [], compiler.object_code
-compiler.object_code = lambda *args: compiled.append(args) or compile_for_real(*args)
+native.listeners.append((compiled := []).append)
 for size, lr in ((3, 0), (100_000, torch.tensor(0.1)), (77, 0.5)):
     p = torch.ones(size, requires_grad=True)
     p.grad = torch.ones(size)
@@ -47,6 +47,12 @@ def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
     assert sorted(folder.iterdir()) == files
 
     assert finish(start(folder, NUMBAKERN_CPU="", NUMBA_CPU_NAME="generic")) == COMPILED
+
+
+@pytest.mark.skipif(not HOST.is_x86, reason="it names a level of x86")
+def test_a_cache_for_one_level_serves_any_cpu_that_has_it(tmp_path):
+    assert finish(start(tmp_path, NUMBAKERN_CPU="sse2")) == COMPILED
+    assert finish(start(tmp_path, NUMBAKERN_CPU="sse2", NUMBA_CPU_NAME="generic")) == CACHED
 
 
 def test_each_zipped_version_runs_its_own_code(tmp_path):

@@ -57,7 +57,7 @@ def test_kernels_compile_and_use_the_best_instructions(level):
         from numbakern.decoder.kernels import decoding, prompts
         attention = decoding.decode_kernel(FLOAT16, 64), prompts.prompt_kernel(FLOAT16, 64)
         layers = *warmup.layer_kernels(), *warmup.format_kernels("IQ4_XS"), *attention
-        for kernel in (warmup.work, *layers, *warmup.optimizer_kernels()[:10]):
+        for kernel in (*warmup.NATIVES, *layers, *warmup.optimizer_kernels()[:10]):
             print(kernel.assembly())
         """,
         NUMBAKERN_CPU=level,

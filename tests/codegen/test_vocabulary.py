@@ -7,7 +7,7 @@ import torch
 
 from numbakern import codegen as c
 from numbakern.codegen import FLOAT32, LANES, load, pointer, specialised, store
-from numbakern.runtime.tensors import FORMATS, typed
+from numbakern.runtime.tensors import FORMATS, floats_of
 from tests.support import run_kernel
 
 
@@ -140,8 +140,8 @@ def copy_floats(job: FloatsJob, task: int):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_dynamic_pointer_follows_its_format(dtype):
     source, out = torch.arange(-5, 5).to(dtype), torch.ones(9, dtype=torch.float16)
-    target = typed(out.data_ptr(), out.dtype)
-    run_kernel(copy_floats, FloatsJob(typed(source.data_ptr(), dtype), target), tasks=9)
+    target = floats_of(out)
+    run_kernel(copy_floats, FloatsJob(floats_of(source), target), tasks=9)
     assert out.tolist() == source[1:].tolist()
     run_kernel(copy_floats, FloatsJob(c.Typed(), target), tasks=9)
     assert not out.any()

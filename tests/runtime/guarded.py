@@ -52,15 +52,10 @@ def guard(request, monkeypatch):
     def new_empty(self, *shape, dtype=None):
         return empty(shape[0] if isinstance(shape[0], tuple) else shape, dtype or self.dtype)
 
-    class GuardedScratch(scratch.Scratch):
-        def __init__(self, size):
-            self.size, self._memory = size, guarded_bytes(size, at_end)
-            self.address = self._memory.data_ptr()
-
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     monkeypatch.setattr(cache, "_empty", empty)
-    monkeypatch.setattr(scratch, "Scratch", GuardedScratch)
-    monkeypatch.setattr(scratch, "borrow", GuardedScratch)
+    monkeypatch.setattr(scratch, "aligned_bytes", lambda size: empty([size], torch.int8).numpy())
+    monkeypatch.setattr(scratch, "KEPT_BYTES", -1)
     return lambda tensor: (
         None if tensor is None else empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
     )

@@ -132,7 +132,7 @@ def test_python_runs_while_a_kernel_does():
         while frame := sys._current_frames().get(thread.ident):
             seen.add(frame.f_code.co_filename.rpartition("numbakern/")[2])
             time.sleep(0.001)
-        print("runtime/threads.py" in seen)
+        print("moe/forward.py" in seen)
     """
     assert run_python(code) == "True\n"
 

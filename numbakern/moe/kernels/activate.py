@@ -1,20 +1,16 @@
 """An activation between an expert's projections, and its derivative."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
 from ...codegen import (
     FLOAT32,
     LANES,
-    Floats,
     Integers,
     Singles,
     Task,
     absolute,
     exists,
     fill,
-    inline,
     kernel,
     load,
     maximum,
@@ -25,25 +21,26 @@ from ...codegen import (
     total,
     where,
 )
-from ...quantized.kernels.products import Matrix
+from ...quantized.kernels.products import Matrices, matrix_at
 from ..activations import Activation
-
-TASK_ELEMENTS = 2048
 
 
 class ActivateJob(NamedTuple):
-    gate: Singles  # [size], overwritten with the result
-    up: Singles  # [size], or null
-    size: int
+    gate: Singles  # [rows, width], overwritten with the result
+    up: Singles  # the same, or null
+    width: int
+    task_width: int  # a task is so much of one row
     limit: float
 
 
-@cache
-def activator(activation: Activation) -> Callable[[ActivateJob, int, int], None]:
+@specialised
+def activate_kernel(activation: Activation) -> Task:
     pass_rate, shift = activation.pass_rate, activation.shift
 
-    @inline
-    def activate(job: ActivateJob, start: int, stop: int) -> None:
+    def activate(job: ActivateJob, task: int) -> None:
+        row, part = divmod(task, (job.width + job.task_width - 1) // job.task_width)
+        start = row * job.width + part * job.task_width
+        stop = min(start + job.task_width, (row + 1) * job.width)
         for i in range(start, stop, LANES):
             gate = minimum(load(job.gate + i, stop - i), job.limit)
             hidden = gate * pass_rate(gate)[0]
@@ -55,23 +52,13 @@ def activator(activation: Activation) -> Callable[[ActivateJob, int, int], None]
     return activate
 
 
-@specialised
-def activate_kernel(activation: Activation) -> Task:
-    activate_stretch = activator(activation)
-
-    def activate(job: ActivateJob, task: int) -> None:
-        activate_stretch(job, task * TASK_ELEMENTS, min((task + 1) * TASK_ELEMENTS, job.size))
-
-    return activate
-
-
 class ActivateBackJob(NamedTuple):
     gate: Singles  # [slots, I], overwritten with its gradient
     up: Singles  # the same, or null
     grad: Singles  # of the unweighted hidden values; overwritten with the weighted ones
     grad_stride: int
     slot_of: Integers  # [T, A]; a task is one choice
-    weights: Floats  # [T, A]
+    weights: Singles  # [T, A]
     weight_grads: Singles  # [T, A]
     inner: int
     limit: float
@@ -108,7 +95,7 @@ def activate_back_kernel(activation: Activation) -> Task:
 class BiasBackJob(NamedTuple):
     grad: Singles  # [T, D]
     indices: Integers  # [T, A]; a task is one choice
-    w2: Annotated[Any, Matrix]
+    w2: Matrices
     weight_grads: Singles  # [T, A]
     experts: int
     chosen: int
@@ -118,10 +105,8 @@ class BiasBackJob(NamedTuple):
 @kernel
 def bias_back_kernel(job: BiasBackJob, choice: int) -> None:
     """Add what the last projection's bias gives to a routing weight's gradient."""
-    grad, bias = (
-        job.grad + choice // job.chosen * job.dim,
-        job.w2[job.indices[choice] % job.experts].bias,
-    )
+    grad = job.grad + choice // job.chosen * job.dim
+    bias = matrix_at(job.w2, job.indices[choice] % job.experts).bias
     lanes = fill(0.0, FLOAT32)
     for k in range(0, job.dim, LANES):
         lanes = multiply_add(load(grad + k, job.dim - k), load(bias + k, job.dim - k), lanes)

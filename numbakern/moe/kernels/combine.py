@@ -10,7 +10,6 @@ from ...codegen import (
     Singles,
     exists,
     fill,
-    inline,
     kernel,
     load,
     multiply_add,
@@ -25,15 +24,17 @@ class CombineJob(NamedTuple):
     results: Singles  # [slots, D]
     results_stride: int
     slot_of: Integers  # [T, A]
-    weights: Floats  # [T, A], or null for ones
+    weights: Singles  # [T, A], or null for ones
     out: Floats  # [T, D]
     chosen: int
     dim: int
 
 
-@inline
-def combine(job: CombineJob, token: int, start: int, stop: int) -> None:
-    for k in range(start, stop, WIDTH):
+@kernel
+def combine_kernel(job: CombineJob, task: int) -> None:
+    token, part = divmod(task, (job.dim + TASK_CHANNELS - 1) // TASK_CHANNELS)
+    stop = min((part + 1) * TASK_CHANNELS, job.dim)
+    for k in range(part * TASK_CHANNELS, stop, WIDTH):
         y = fill(0.0, FLOAT32, WIDTH)
         for choice in range(token * job.chosen, (token + 1) * job.chosen):
             result = load(
@@ -41,9 +42,3 @@ def combine(job: CombineJob, token: int, start: int, stop: int) -> None:
             )
             y = multiply_add(result, job.weights[choice] if exists(job.weights) else 1.0, y)
         store(job.out + (token * job.dim + k), y, stop - k)
-
-
-@kernel
-def combine_kernel(job: CombineJob, task: int) -> None:
-    token, part = divmod(task, (job.dim + TASK_CHANNELS - 1) // TASK_CHANNELS)
-    combine(job, token, part * TASK_CHANNELS, min((part + 1) * TASK_CHANNELS, job.dim))

@@ -5,20 +5,18 @@ from typing import NamedTuple
 
 from ...codegen import (
     FLOAT32,
+    INT8,
     LANES,
     TARGET,
     Floats,
     Format,
     Integers,
-    Pointer,
     Singles,
     Task,
     across,
     convert,
     down,
-    exists,
     fill,
-    inline,
     kernel,
     load,
     multiply_add,
@@ -29,6 +27,7 @@ from ...codegen import (
     store,
     totals,
 )
+from ...quantized.kernels.products import Matrices, matrix_at
 
 EXPERTS = 4  # in a tile of logits
 TOKENS = 4 if TARGET.registers == 32 else 2
@@ -36,44 +35,37 @@ TILE = EXPERTS * TOKENS
 
 
 class LogitsJob(NamedTuple):
-    x: int  # the address of [tokens, dim]
-    gate: int  # the address of [experts, dim]
-    scales: Floats  # [experts], or null for a float gate
-    bias: Floats  # [experts], or null
+    x: Floats  # [tokens, dim]
+    gate: Matrices  # [experts, dim], contiguous. A task is its `task_rows` for TOKENS tokens.
     logits: Singles  # [tokens, experts]
     tokens: int
-    experts: int
-    dim: int
-    task_experts: int  # a task is this many experts for TOKENS tokens
-
-
-@inline
-def logits_task(job: LogitsJob, x: Pointer, gate: Pointer, task: int) -> None:
-    """`x` and `gate` are the job's, with their formats."""
-    tile, part = divmod(task, (job.experts + job.task_experts - 1) // job.task_experts)
-    dim, tokens, sums = job.dim, min(job.tokens - tile * TOKENS, TOKENS), stack(FLOAT32, TILE)
-    inputs = across(x + tile * TOKENS * dim, dim, tokens - 1, TOKENS)
-    start = part * job.task_experts
-    for first in range(start, min(start + job.task_experts, job.experts), EXPERTS):
-        experts = min(job.experts - first, EXPERTS)
-        rows = down(gate + first * dim, dim, experts - 1, EXPERTS)
-        lanes = repeat(fill(0.0, FLOAT32), EXPERTS, TOKENS)
-        for k in range(0, dim, LANES):
-            weights = convert(load(rows + k, dim - k), FLOAT32)
-            lanes = multiply_add(weights, load(inputs + k, dim - k), lanes)
-        store(sums, totals(lanes))
-        for expert in range(experts):
-            scale = job.scales[first + expert] if exists(job.scales) else 1.0
-            bias = job.bias[first + expert]
-            for token in range(tokens):
-                place = (tile * TOKENS + token) * job.experts + first + expert
-                job.logits[place] = sums[token * EXPERTS + expert] * scale + bias
 
 
 @specialised
 def logits_kernel(x_format: Format, gate_format: Format) -> Task:
+    is_scaled = gate_format == INT8
+
     def logits(job: LogitsJob, task: int) -> None:
-        logits_task(job, pointer(job.x, x_format), pointer(job.gate, gate_format), task)
+        how, gate = job.gate.reading[0], matrix_at(job.gate, 0)
+        all_experts, dim = how.layout.rows, how.layout.channels
+        tile, part = divmod(task, how.batch_tasks)
+        tokens, sums = min(job.tokens - tile * TOKENS, TOKENS), stack(FLOAT32, TILE)
+        inputs = across(pointer(job.x, x_format) + tile * TOKENS * dim, dim, tokens - 1, TOKENS)
+        start = part * how.task_rows
+        for first in range(start, min(start + how.task_rows, all_experts), EXPERTS):
+            experts = min(all_experts - first, EXPERTS)
+            rows = down(pointer(gate.codes, gate_format) + first * dim, dim, experts - 1, EXPERTS)
+            lanes = repeat(fill(0.0, FLOAT32), EXPERTS, TOKENS)
+            for k in range(0, dim, LANES):
+                weights = convert(load(rows + k, dim - k), FLOAT32)
+                lanes = multiply_add(weights, load(inputs + k, dim - k), lanes)
+            store(sums, totals(lanes))
+            for expert in range(experts):
+                scale = gate.scales[first + expert] if is_scaled else 1.0
+                bias = gate.bias[first + expert]
+                for token in range(tokens):
+                    place = (tile * TOKENS + token) * all_experts + first + expert
+                    job.logits[place] = sums[token * EXPERTS + expert] * scale + bias
 
     return logits
 
@@ -87,8 +79,8 @@ class ChooseJob(NamedTuple):
     renormalize: bool
 
 
-@inline
-def choose(job: ChooseJob, token: int) -> None:
+@kernel
+def choose_kernel(job: ChooseJob, token: int) -> None:
     logits = job.logits + token * job.experts
     best, weights = job.indices + token * job.chosen, job.weights + token * job.chosen
     # An insertion sort of the best so far. A tie stays behind the lower index, and NaN goes
@@ -107,8 +99,3 @@ def choose(job: ChooseJob, token: int) -> None:
         mass += exp(logits[best[i] if job.renormalize else i] - top)
     for i in range(job.chosen):
         weights[i] = exp(logits[best[i]] - top) / mass
-
-
-@kernel
-def choose_kernel(job: ChooseJob, token: int) -> None:
-    choose(job, token)

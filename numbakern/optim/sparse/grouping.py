@@ -89,7 +89,7 @@ def _chunk_start(lookups: Lookups, chunk: int) -> int:
 
 @kernel
 def split(job: GroupJob, task: int) -> int:
-    """Stops the program, with 1 more than the table's number, if an index is out of range."""
+    """Returns 1 more than the table's number if an index is out of range."""
     table, chunk = part_of(job, task)
     lookups = job.lookups[table]
     room, parts, places = room_of(lookups), lookups.parts, stack(INT64, MAX_PARTS)

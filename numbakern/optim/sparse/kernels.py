@@ -100,13 +100,14 @@ def _row_fetcher(variant: Variant) -> Inline:
 @specialised
 def rows_kernel(variant: Variant) -> Task:
     prepare, _, update_run = runs_of(variant)
-    maths = variant.maths
+    maths, param_format = variant.maths, variant.param
     sum_row, fetch_row = _summer(variant.grad, maths), _row_fetcher(variant)
 
     def update_rows(job: RowsJob, task: int) -> None:
         table, bucket = part_of(job.groups, task)
         entry, lookups = job.groups.line.entries[table], job.groups.lookups[table]
-        room, width, now = room_of(lookups), entry.width, prepare(entry, job.numbers)
+        room, width = room_of(lookups), entry.width
+        now = prepare(entry, pointer(entry.param, param_format), job.numbers)
         first, found, done = room.firsts[bucket], room.found[bucket], 0
         rows, ends, order = room.rows + first, room.ends + first, room.by_row + first
         sums = pointer(lookups.sums, maths) + bucket * _padded(width)

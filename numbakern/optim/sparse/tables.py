@@ -1,28 +1,21 @@
-"""Parameters with sparse gradients that one program updates."""
+"""Parameters with sparse gradients that one call updates."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
-from ...codegen import Kernel
-from ...runtime.program import Program, Runner
 from ...runtime.scratch import aligned, aligned_bytes
+from ...runtime.views import NO_INTEGERS
+from ..loops import group_lookups, on_rows
 from ..step.batch import Entries, Numbers
-from ..step.kernels import count_step
 from ..step.runs import Entry, Variant
 from .gradients import Rows
-from .grouping import MAX_PARTS, GroupJob, Lookups, group, split, words_for
-from .kernels import RowsJob, padded, row_squares_kernel, rows_kernel
+from .grouping import MAX_PARTS, Lookups, group, split, words_for
+from .kernels import padded, row_squares_kernel, rows_kernel
 
 PART_LOOKUPS = 2048  # so that a bucket's lists stay in the nearest caches
 SPARE_ROOM = 1.25  # since the number of lookups varies from step to step
-_TASK_BYTES = 1 << 15  # a guess at a task's work, by which two of them wake the pool
-
-
-class _Programs(NamedTuple):
-    group: Runner
-    update: Runner
 
 
 class Tables(Entries):
@@ -32,26 +25,11 @@ class Tables(Entries):
         super().__init__(variant, entries)
         self._shapes = [(e.size // max(e.width, 1), e.width) for e in entries]
         self._lookups = np.zeros((len(entries), len(Lookups._fields)), np.int64)
-        self._job = GroupJob(line=self._line(1), lookups=self._lookups.ctypes.data)
         self._room, self._room_address = aligned_bytes(0), 0
-        self._programs: dict[int, _Programs] = {}  # by the number of tasks
-        self._norms: dict[int, Runner] = {}
         self._held: Sequence[Rows | None] = ()
-        self._tasks = 0
-
-    def _on_rows(self, kernel: Kernel, counts_step: bool) -> Runner:
-        program = Program()
-        program.add(kernel, RowsJob(self._job, program.arguments(1)[0]), self._tasks)
-        if counts_step:
-            program.add(count_step, self._job.line, 1)
-        return program.finish(self._tasks * _TASK_BYTES)
-
-    def _build(self) -> _Programs:
-        program = Program()
-        program.add(split, self._job, self._tasks)
-        program.add(group, self._job, self._tasks)
-        update = self._on_rows(rows_kernel(self.variant), counts_step=True)
-        return _Programs(program.finish(self._tasks * _TASK_BYTES // 2), update)
+        self._tasks, self._tables = 0, (self._words, self._lookups.reshape(-1))
+        compile_for_tables(variant)
+        self._update = rows_kernel(variant).address
 
     def take(self, grads: Sequence[Rows | None]) -> int | None:
         """Returns the place of a gradient that has an index out of range, if there is one."""
@@ -73,27 +51,26 @@ class Tables(Entries):
         self._lookups[:, -2:] += self._room_address
         self.table["start"] = starts
         self.table["step"] = self._steps * [grad is not None for grad in grads]
-        if tasks not in self._programs:
-            self._programs[tasks] = self._build()
-        failure = self._programs[tasks].group()
+        failure = group_lookups(*self._tables, split.address, group.address, tasks)
         return failure - 1 if failure else None
 
     def release(self) -> None:
         self._held = ()
 
     def update(self, numbers: Numbers) -> None:
-        self._programs[self._tasks].update(numbers.buffer_info()[0])
+        on_rows(*self._tables, self._update, self._tasks, numbers, True)
 
     def sum_of_squared_grads(self) -> float:
-        if self._tasks not in self._norms:
-            kernel = row_squares_kernel(self.variant.grad, self.variant.maths)
-            self._norms[self._tasks] = self._on_rows(kernel, counts_step=False)
-        sums = np.empty(self._tasks)
-        self._norms[self._tasks](sums.ctypes.data)
+        kernel, sums = (
+            row_squares_kernel(self.variant.grad, self.variant.maths),
+            np.empty(self._tasks),
+        )
+        on_rows(*self._tables, kernel.address, self._tasks, sums, False)
         return sum(sums.tolist(), 0.0)
 
 
+@cache
 def compile_for_tables(variant: Variant) -> None:
     """Now, so that it cannot fail or be interrupted half way through a step."""
-    entry = Entry._make([0] * len(Entry._fields))
-    Tables(variant, [entry]).take([None])
+    group_lookups(NO_INTEGERS, NO_INTEGERS, split.address, group.address, 0)
+    on_rows(NO_INTEGERS, NO_INTEGERS, rows_kernel(variant).address, 0, np.empty(0), True)

@@ -1,15 +1,17 @@
-"""Tensors that one program updates, as the table that the kernels read."""
+"""Tensors that one call updates, as the table that the kernels read."""
 
-from array import array
 from collections.abc import Sequence
-from typing import TypeAlias
+from functools import cache
 
 import numpy as np
+from numba.extending import register_jitable
 
-from ...runtime.program import Program, Runner
+from ...codegen import table
 from ...runtime.threads import threads
+from ...runtime.views import NO_INTEGERS
+from ..loops import Dense, fused_step, sum_squares
 from ..options import Group, average_weight
-from .kernels import Line, SquaresJob, UpdateJob, count_step, squares_kernel, update_kernel
+from .kernels import squares_kernel, update_kernel
 from .runs import Entry, Variant
 
 ALIGNMENT = 64  # of a tensor's start and a task's, so that only a tensor's end is a part vector
@@ -17,30 +19,37 @@ TASKS_PER_THREAD = 16  # so that a thread that falls behind costs the others lit
 MIN_TASK_ELEMENTS = 1 << 12
 MAX_TASK_ELEMENTS = 1 << 18
 NORM_TASK_ELEMENTS = 1 << 17  # fixed, so that the norm has the same bits at any thread count
-_BYTES_PER_ELEMENT = 8  # roughly, for deciding whether to wake the pool
 _ENTRY = np.dtype([(name, np.int64) for name in Entry._fields])
 
-Numbers: TypeAlias = "array[float]"
+Numbers = np.ndarray
 
 
 def numbers(group: Group, hyperparameters: list[float], clip: float) -> Numbers:
-    """What an update's job points to, for one group and one step."""
+    """What the kernels are told, for one group and one step."""
     grad_scale = -clip if group.get("maximize") else clip
-    return array("d", [grad_scale, average_weight(group), *hyperparameters])
+    return np.array([grad_scale, average_weight(group), *hyperparameters], np.float64)
 
 
+def dense_plan(variant: Variant, length: int) -> Dense:
+    return Dense(
+        update=update_kernel(variant).address,
+        param_bytes=variant.param.size,
+        grad_bytes=variant.grad.size,
+        length=length,
+        task_elements=task_elements(length, threads()),
+    )
+
+
+@register_jitable
+def task_elements(length: int, threads: int) -> int:
+    share = length // (TASKS_PER_THREAD * threads) // ALIGNMENT * ALIGNMENT
+    return min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS)
+
+
+@cache
 def compile_for(variant: Variant) -> None:
     """Now, so that it cannot fail or be interrupted half way through a step."""
-    _update_program(variant, Line(entries=0, tensors=0, task_elements=1), MAX_TASK_ELEMENTS)
-
-
-def _update_program(variant: Variant, line: Line, length: int) -> Runner:
-    """It updates and counts the step in one call, which Ctrl-C cannot come between."""
-    program = Program()
-    job = UpdateJob(numbers=program.arguments(1)[0], line=line)
-    program.add(update_kernel(variant), job, -(-length // line.task_elements))
-    program.add(count_step, line, 1)
-    return program.finish(length * _BYTES_PER_ELEMENT)
+    fused_step(NO_INTEGERS, np.empty(0), table(dense_plan(variant, 0)))
 
 
 class Entries:
@@ -53,10 +62,7 @@ class Entries:
         places = np.arange(len(entries)) * self._slots.strides[0]
         self.table["slots"] = self._slots.ctypes.data + places
         self._steps = self.table["step"].copy()
-
-    def _line(self, task_elements: int) -> Line:
-        address = self.table.ctypes.data
-        return Line(entries=address, tensors=len(self.table), task_elements=task_elements)
+        self._words = self.table.view(np.int64)
 
 
 class Batch(Entries):
@@ -64,7 +70,7 @@ class Batch(Entries):
         super().__init__(variant, entries)
         self._sizes = self.table["size"].copy()
         self.length = self._line_up()
-        self._squares: tuple[Runner, np.ndarray] | None = None
+        compile_for(variant)
         self._share_out()
 
     def _line_up(self) -> int:
@@ -78,21 +84,15 @@ class Batch(Entries):
         self._line_up()
 
     def _share_out(self) -> None:
-        share = self.length // (TASKS_PER_THREAD * threads()) // ALIGNMENT * ALIGNMENT
-        line = self._line(min(max(share, MIN_TASK_ELEMENTS), MAX_TASK_ELEMENTS))
-        self._update, self._threads = _update_program(self.variant, line, self.length), threads()
+        self._plan, self._threads = table(dense_plan(self.variant, self.length)), threads()
 
     def update(self, numbers: Numbers) -> None:
         if self._threads != threads():
             self._share_out()
-        self._update(numbers.buffer_info()[0])
+        fused_step(self._words, numbers, self._plan)
 
     def sum_of_squared_grads(self) -> float:
-        if self._squares is None:
-            program, sums = Program(), np.empty(-(-self.length // NORM_TASK_ELEMENTS))
-            job = SquaresJob(line=self._line(NORM_TASK_ELEMENTS), sums=sums.ctypes.data)
-            program.add(squares_kernel(self.variant.grad), job, len(sums))
-            self._squares = program.finish(self.length * _BYTES_PER_ELEMENT), sums
-        run, sums = self._squares
-        run()
+        squares = squares_kernel(self.variant.grad).address
+        sums = np.empty(-(-self.length // NORM_TASK_ELEMENTS))
+        sum_squares(self._words, squares, self.length, NORM_TASK_ELEMENTS, sums)
         return sum(sums.tolist(), 0.0)

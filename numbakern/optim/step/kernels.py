@@ -1,6 +1,4 @@
-"""The multi-tensor kernels. The tensors of a batch lie end to end on one line of elements, and a
-task is a stretch of that line: part of a large tensor, or many small ones.
-"""
+"""What a task of a dense step does: update a part of a tensor, or sum the squares of gradients."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -10,11 +8,11 @@ from ...codegen import (
     Doubles,
     Format,
     Task,
+    View,
     convert,
-    exists,
+    elements,
     fill,
     inline,
-    kernel,
     load,
     multiply_add,
     pointer,
@@ -45,47 +43,43 @@ def entry_at(line: Line, position: int) -> int:
 
 
 @inline
-def _entries_of(line: Line, task: int) -> range:
+def entries_of(line: Line, task: int) -> range:
     """The numbers of the entries that a task has a part of."""
     begin = task * line.task_elements
     return range(entry_at(line, begin), entry_at(line, begin + line.task_elements - 1) + 1)
 
 
 @inline
-def _part_of(entry: Entry, line: Line, task: int) -> tuple[int, int]:
+def part_of(entry: Entry, line: Line, task: int) -> tuple[int, int]:
     """Where in a tensor a task starts and stops."""
     begin = task * line.task_elements - entry.start
     return max(begin, 0), min(begin + line.task_elements, entry.size)
 
 
-class UpdateJob(NamedTuple):
+class Part(NamedTuple):
+    """The elements of one tensor from `first` to `stop`."""
+
+    param: View
+    grad: View
+    entry: Entry  # for its state
+    first: int
+    stop: int
     numbers: Doubles  # as `batch.numbers` packs them
-    line: Line
 
 
 @specialised
 def update_kernel(variant: Variant) -> Task:
     prepare, boundary, update_run = runs_of(variant)
-    grad_format = variant.grad
+    param_format, grad_format = variant.param, variant.grad
 
-    def update(job: UpdateJob, task: int) -> None:
-        for number in _entries_of(job.line, task):
-            entry = job.line.entries[number]
-            first, stop = _part_of(entry, job.line, task)
-            if first < stop:
-                first, stop = boundary(entry, first), boundary(entry, stop)
-                grads = pointer(entry.grad, grad_format)
-                update_run(entry, grads, first, stop, prepare(entry, job.numbers))
+    def update(part: Part, _: int) -> None:
+        if part.first < part.stop:
+            entry, params = part.entry, pointer(elements(part.param), param_format)
+            first, stop = boundary(entry, part.first), boundary(entry, part.stop)
+            grads = pointer(elements(part.grad), grad_format)
+            update_run(entry, grads, first, stop, prepare(entry, params, part.numbers))
 
     return update
-
-
-@kernel
-def count_step(line: Line, _: int) -> None:
-    for number in range(line.tensors):
-        step = line.entries[number].step
-        if exists(step):
-            step[0] += 1
 
 
 class SquaresJob(NamedTuple):
@@ -99,9 +93,9 @@ def squares_kernel(format: Format) -> Task:
 
     def squares(job: SquaresJob, task: int) -> None:
         lanes = fill(0.0, FLOAT64)
-        for number in _entries_of(job.line, task):
+        for number in entries_of(job.line, task):
             entry = job.line.entries[number]
-            first, stop = _part_of(entry, job.line, task)
+            first, stop = part_of(entry, job.line, task)
             count = stop - first
             # One stream cannot fill the memory bus, so read four parts of the stretch at once.
             part = (count + 4 * LANES - 1) // (4 * LANES) * LANES

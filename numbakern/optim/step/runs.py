@@ -92,6 +92,7 @@ class Variant:
 class Now(NamedTuple):
     """What holds for all of one tensor at one step."""
 
+    params: Pointer
     grad_scale: float  # which clips, and turns the gradient round to maximise
     average_weight: float
     constants: Any
@@ -99,7 +100,7 @@ class Now(NamedTuple):
 
 
 class Runs(NamedTuple):
-    prepare: Inline  # (entry, numbers) -> Now
+    prepare: Inline  # (entry, params, numbers) -> Now
     boundary: Inline  # (entry, element) -> the last place up to it where a run may start or stop
     update: Inline  # (entry, grads, first, stop, now), where grads[first] is the first gradient
 
@@ -124,7 +125,7 @@ def addresses_of(variant: Variant, format: Format, part: int = 0) -> Inline:
 
 
 def _shared(variant: Variant) -> _Shared:
-    param_format, master_format = variant.param, variant.param_keeper.extra
+    master_format = variant.param_keeper.extra
     read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
     average_format, maths = variant.average, variant.maths
     read_grads = (PAIRS if variant.param_keeper is PAIRS else NEAREST).read
@@ -137,7 +138,7 @@ def _shared(variant: Variant) -> _Shared:
 
     @inline
     def read(entry: Entry, grads: Pointer, i: int, n: int, now: Now) -> tuple[Vector, Vector]:
-        param = pointer(entry.param, param_format) + i
+        param = now.params + i
         master = pointer(entry.master, master_format) + i
         fetch(param)
         fetch(master)
@@ -147,7 +148,7 @@ def _shared(variant: Variant) -> _Shared:
 
     @inline
     def write(entry: Entry, i: int, n: int, p: Vector, now: Now) -> None:
-        param = pointer(entry.param, param_format) + i
+        param = now.params + i
         master = pointer(entry.master, master_format) + i
         write_param(param, master, p, n, noise_at(now.noise_key, entry.noise_start + i) >> 16)
         at = pointer(entry.average, average_format) + i
@@ -297,11 +298,11 @@ def _preparer(update: Update) -> Inline:
     constants_of = evaluator(update.constants)
 
     @inline
-    def prepare(entry: Entry, numbers: Pointer) -> Now:
+    def prepare(entry: Entry, params: Pointer, numbers: Pointer) -> Now:
         step = entry.step[0] + 1.0 if exists(entry.step) else 1.0
         (constants,) = constants_of((numbers + HYPERPARAMETERS, (step, entry.is_new)))
         key = noise_key(entry.noise_key, int(step))
-        return Now(numbers[GRAD_SCALE], numbers[AVERAGE_WEIGHT], constants, key)
+        return Now(params, numbers[GRAD_SCALE], numbers[AVERAGE_WEIGHT], constants, key)
 
     return prepare
 

@@ -59,7 +59,7 @@ class LowRankJob(NamedTuple):
     slots: Slots
     thin: Singles  # [slots, rank]
     wide: Rows  # read at each slot's input row, or written at its own
-    ends: Integers = 0  # for `outer`: where each matrix's slots stop
+    ends: Integers  # for `outer`: where each matrix's slots stop
 
 
 @inline

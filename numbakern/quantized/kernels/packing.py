@@ -7,10 +7,10 @@ a whole block in integers, and applies all its scales with one multiplication.
 A packed row is a run of blocks, each: [a vector of scales][a vector of first sums][the codes].
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
+
+from numba.extending import register_jitable
 
 from ...codegen import (
     CACHE_LINE,
@@ -29,7 +29,6 @@ from ...codegen import (
     dot,
     every,
     fill,
-    inline,
     load,
     maximum,
     nearest_integer,
@@ -46,6 +45,11 @@ FIRST_SUMS = 4 * LANES  # where in a block they start, in bytes
 HEADER = max(8 * LANES, CACHE_LINE)
 CODE_OFFSET = TARGET.code_offset
 _SMALLEST_NORMAL = 2.0**-126
+
+
+@register_jitable
+def packed_row_bytes(channels: int, itemsize: int) -> int:
+    return -(-channels // BLOCK) * HEADER + -(-channels * itemsize // CACHE_LINE) * CACHE_LINE
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
@@ -69,8 +73,7 @@ class Packing:
         return HEADER + BLOCK * self.format.size
 
     def row_bytes(self, channels: int) -> int:
-        lines = -(-channels * self.format.size // CACHE_LINE)
-        return -(-channels // BLOCK) * HEADER + lines * CACHE_LINE
+        return packed_row_bytes(channels, self.format.size)
 
 
 FLOATS = Packing(FLOAT32, 0)
@@ -87,14 +90,13 @@ class PackJob(NamedTuple):
     blocks: int  # in a row; a task is one block of one row
 
 
-@cache
-def packer(packing: Packing) -> Callable[[PackJob, int], None]:
+@specialised
+def pack_kernel(packing: Packing) -> Task:
     format, largest_code, per_lane = packing.format, packing.largest_code, packing.per_lane
     step, block_bytes = packing.step, packing.block_bytes
     bound_pairs = packing is BYTES and TARGET.byte_dot_saturates
     has_offset = packing is BYTES and CODE_OFFSET != 0
 
-    @inline
     def copy(job: PackJob, task: int) -> None:
         row, block = divmod(task, job.blocks)
         source = job.source + (row * job.channels + block * BLOCK)
@@ -105,7 +107,6 @@ def packer(packing: Packing) -> Callable[[PackJob, int], None]:
         for k in range(0, count, step):
             store(pointer(packed + HEADER, FLOAT32) + k, load(source + k, count - k))
 
-    @inline
     def quantise(job: PackJob, task: int) -> None:
         row, block = divmod(task, job.blocks)
         source = job.source + (row * job.channels + block * BLOCK)
@@ -134,16 +135,6 @@ def packer(packing: Packing) -> Callable[[PackJob, int], None]:
         store(pointer(packed + FIRST_SUMS, INT32), 0 - excess)
 
     return copy if packing is FLOATS else quantise
-
-
-@specialised
-def pack_kernel(packing: Packing) -> Task:
-    pack_block = packer(packing)
-
-    def pack(job: PackJob, task: int) -> None:
-        pack_block(job, task)
-
-    return pack
 
 
 def choose_packing(input_bytes: int, int8: bool) -> Packing:

@@ -9,15 +9,28 @@ from typing import Annotated, Any, NamedTuple
 
 from numba.extending import register_jitable
 
-from ...codegen import INT64, Bytes, Floats, Integers, Task, exists, inline, stack
+from ...codegen import (
+    INT64,
+    Bytes,
+    Floats,
+    Integers,
+    Table,
+    Task,
+    View,
+    exists,
+    floats_at,
+    inline,
+    pointer,
+    stack,
+)
 
 MAX_TOKENS = 132  # in one batch: weights are read once for this many, whose sums fit the stack
 
 
 class Matrix(NamedTuple):
     codes: Bytes
-    scales: Floats  # null unless the format keeps them apart
-    bias: Floats  # or null
+    scales: Floats  # zeros unless the format keeps them apart
+    bias: Floats  # or zeros
 
 
 class Layout(NamedTuple):
@@ -27,17 +40,59 @@ class Layout(NamedTuple):
     scales_stride: int  # in elements
 
 
-class Matrices(NamedTuple):
-    """They may lie anywhere, so there is a table of their addresses."""
+class Place(NamedTuple):
+    """Where a matrix lies, in bytes from the start of each view."""
 
-    each: Annotated[Any, Matrix]
+    codes: int
+    scales: int
+    bias: int
+
+
+class Reading(NamedTuple):
+    """How some weights are read, in one kind of call. A `Place` for each matrix follows it."""
+
     layout: Layout
+    matrices: int
+    scales_format: int  # as `floats_at` takes it
+    bias_format: int
+    pack: int = 0  # the address of the kernel that packs their input
+    packed_bytes: int = 0  # of a row of that
+    pack_channels: int = 0  # in one of its tasks
+    pack_tasks: int = 0  # for a row
+    multiply: int = 0  # the matmul's address
+    task_rows: int = 0  # in one of its tasks
+    batch_tasks: int = 0  # for a batch
+    transposed: int = 0  # the address of the backward pass's matmul
+
+
+class Weights(NamedTuple):
+    """A matrix or a stack of them, as a parallel function takes it: views of the tensors' bytes.
+
+    Where each expert has tensors of its own, they are the first one's, and places lead to the rest.
+    """
+
+    codes: View
+    scales: View  # empty unless the format keeps them apart
+    bias: View  # or empty
+    plan: Table  # a `Reading`
+
+
+class Matrices(NamedTuple):
+    """The same, as a task takes it."""
+
+    codes: Bytes
+    scales: Bytes
+    bias: Bytes
+    reading: Annotated[Any, Reading]
 
 
 class Batch(NamedTuple):
     matrix: int
     first_slot: int
-    tokens: int  # 0 for one that is not needed in this call
+    tokens: int
+
+
+BATCH_WORDS = len(Batch._fields)
 
 
 class Slots(NamedTuple):
@@ -55,7 +110,7 @@ class MatmulJob(NamedTuple):
     out_stride: int
     task_size: int  # how many of a token's outputs one task makes
     tasks_per_batch: int
-    adds: bool = False  # to what `out` holds, in the transposed kernel
+    adds: bool  # to what `out` holds, in the transposed kernel
 
 
 class Product(NamedTuple):
@@ -85,6 +140,14 @@ def next_batch(tokens: int) -> int:
 
 
 @inline
+def matrix_at(weights: Matrices, number: int) -> Matrix:
+    how, place = weights.reading[0], pointer(weights.reading + 1, Place)[number]
+    scales = floats_at(weights.scales + place.scales, how.scales_format)
+    bias = floats_at(weights.bias + place.bias, how.bias_format)
+    return Matrix(weights.codes + place.codes, scales, bias)
+
+
+@inline
 def product_of(job: MatmulJob, task: int, offsets: Integers) -> Product:
     """`offsets` is room for MAX_TOKENS."""
     batch, weights = job.slots.batches[task // job.tasks_per_batch], job.weights
@@ -93,8 +156,8 @@ def product_of(job: MatmulJob, task: int, offsets: Integers) -> Product:
         row = job.slots.tokens[slot] if exists(job.slots.tokens) else slot
         offsets[token] = row * job.input_stride
     return Product(
-        matrix=weights.each[batch.matrix],
-        layout=weights.layout,
+        matrix=matrix_at(weights, batch.matrix),
+        layout=weights.reading[0].layout,
         inputs=job.inputs,
         offsets=offsets,
         tokens=batch.tokens,
@@ -110,8 +173,6 @@ def as_task(multiply: Callable[[Product], None]) -> Task:
     """The task that runs the inline function `multiply(product)`."""
 
     def matmul(job: MatmulJob, task: int) -> None:
-        product = product_of(job, task, stack(INT64, MAX_TOKENS))
-        if product.tokens:
-            multiply(product)
+        multiply(product_of(job, task, stack(INT64, MAX_TOKENS)))
 
     return matmul

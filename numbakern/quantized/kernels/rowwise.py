@@ -9,7 +9,6 @@ kernel serves every token count, and gives a token the same bits in any company.
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from ...codegen import (
@@ -120,8 +119,8 @@ def _finish(product: Product, task: _Task) -> None:
             store(out + i, multiply_add(load(line + i), load(scales + i), load(bias + i)), rows - i)
 
 
-@cache
-def multiplier(packing: Packing) -> Callable[[Product], None]:
+@specialised
+def rowwise_kernel(packing: Packing) -> Task:
     wide, medium = _tile(packing, WIDE_ROWS, WIDE), _tile(packing, WIDE_ROWS, MEDIUM)
     pair, single = _tile(packing, ROWS, 2), _tile(packing, ROWS, 1)
     block_bytes, step = packing.block_bytes, packing.step
@@ -176,9 +175,4 @@ def multiplier(packing: Packing) -> Callable[[Product], None]:
                         single(at)
         _finish(product, task)
 
-    return multiply
-
-
-@specialised
-def rowwise_kernel(packing: Packing) -> Task:
-    return as_task(multiplier(packing))
+    return as_task(multiply)

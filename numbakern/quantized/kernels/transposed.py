@@ -43,6 +43,11 @@ PANEL_STRIDE = SPAN + 16  # one cache line more, or a tile's rows would share a 
 PANEL = PANEL_ROWS * PANEL_STRIDE
 
 
+def padded(channels: int) -> int:
+    """The stride of the results."""
+    return -(-channels // TILE_CHANNELS) * TILE_CHANNELS
+
+
 @outline
 def _add_tile(weights: Pointer, grads: Pointer, rows: int, out: Pointer) -> None:
     sums = load(out)

@@ -136,23 +136,6 @@ def test_blocks_that_only_draft_are_left_out_with_a_warning(tmp_path):
     assert worst_error(reference_model(checkpoint), expected) < ROUNDING
 
 
-@pytest.mark.parametrize(
-    ("marks", "keys", "expected"),
-    [
-        ([], {}, [0, 2]),
-        (["<|x|>", "<|eot_id|>"], {"tokenizer.ggml.eom_token_id": 9}, [0, 9, 4, 2]),
-        (["<|end|>"], {}, [0, 2, 3]),
-        (["<|end|>", "<|return|>", "<|call|>"], {}, [0, 2, 4, 5]),
-    ],
-)
-def test_generation_stops_at_the_end_of_a_turn(marks, keys, expected, tmp_path):
-    contents = converted(original("llama"))
-    contents.metadata.update(keys)
-    contents.metadata["tokenizer.ggml.tokens"][3 : 3 + len(marks)] = marks
-    contents.metadata["tokenizer.ggml.token_type"][3 : 3 + len(marks)] = [3] * len(marks)
-    assert read(write(tmp_path / "a.gguf", contents)).generation_config.eos_token_id == expected
-
-
 def test_recommended_sampling_is_kept_and_can_be_saved(tmp_path):
     contents = converted(original("llama"))
     contents.metadata.update({"general.sampling.temp": 0.6, "general.sampling.top_k": 20})

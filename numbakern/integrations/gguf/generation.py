@@ -29,7 +29,7 @@ def read_generation_config(metadata: Metadata, vocabulary: Vocabulary) -> Genera
         options["suppress_tokens"] = metadata.array(key, int)
     return GenerationConfig(
         bos_token_id=vocabulary.roles.get("bos"),
-        eos_token_id=vocabulary.stop_ids() or None,
+        eos_token_id=vocabulary.stops or None,
         pad_token_id=vocabulary.roles.get("pad"),
         **options,
     )

@@ -13,7 +13,7 @@ from .container import open_container
 from .errors import damaged
 from .metadata import Metadata
 from .splitting import read_splitting
-from .vocabulary import Vocabulary, read_vocabulary
+from .vocabulary import TOKENIZER_ROLES, Vocabulary, read_vocabulary
 
 _SPACE = "\u2581"  # SentencePiece's
 _LONGEST_PIECE = 512  # finding a piece's merges is quadratic; real ones have 16 or so characters
@@ -151,7 +151,7 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
     named = {
         f"{role}_token": vocabulary.tokens[i]
         for role, i in vocabulary.roles.items()
-        if role not in ("eot", "eom")
+        if role in TOKENIZER_ROLES
     }
     context = f"{metadata.text('general.architecture')}.context_length"
     return PreTrainedTokenizerFast(

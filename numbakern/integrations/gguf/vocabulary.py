@@ -5,28 +5,33 @@ from typing import NamedTuple
 from gguf import TokenType
 
 from .metadata import Metadata
+from .stopping import STOP_ROLES, STOP_SPELLINGS, find_stops
 
-# transformers' name for each role, and the file's.
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
-_ROLES |= {"mask": "mask", "eot": "eot", "eom": "eom"}
-# A file records one end-of-sequence token, where the original's generation config had several.
-_STOPS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
-_STOPS_WITH_CHANNELS = ("<|return|>", "<|call|>")
+# transformers' name for each role that its tokenizers know, and the file's.
+TOKENIZER_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+TOKENIZER_ROLES |= {"sep": "seperator", "mask": "mask"}
+_ROLES = {role: role for role in STOP_ROLES} | TOKENIZER_ROLES
+_SENTENCEPIECE_EOS = 2
 
 
 class Vocabulary(NamedTuple):
     tokens: list[str]
     types: list[int]
     roles: dict[str, int]  # "bos" -> its id
+    stops: list[int]  # the ids that end a generation
 
-    def stop_ids(self) -> list[int]:
-        """The end of a sequence first, then the ends of a turn."""
-        marks = {self.tokens[i]: i for i, t in enumerate(self.types) if t == TokenType.CONTROL}
-        # In gpt-oss, <|end|> closes only one channel, and the answer follows it.
-        has_channels = all(name in marks for name in _STOPS_WITH_CHANNELS)
-        names = _STOPS + (_STOPS_WITH_CHANNELS if has_channels else ("<|end|>",))
-        ids = [self.roles[role] for role in ("eos", "eot", "eom") if role in self.roles]
-        return list(dict.fromkeys(ids + [marks[name] for name in names if name in marks]))
+
+def _with_control_stops(tokens: list[str], types: list[int], stops: list[int]) -> list[int]:
+    """Converters have given stop tokens other types, which would show them in an answer.
+
+    Qwen's </s> is an ordinary piece, so a prompt that spells it must still be cut as text.
+    """
+    types = list(types)
+    for i in stops:
+        stays = types[i] == TokenType.UNKNOWN or (tokens[i], types[i]) == ("</s>", TokenType.NORMAL)
+        if tokens[i] in STOP_SPELLINGS and not stays:
+            types[i] = TokenType.CONTROL
+    return types
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -41,4 +46,7 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
         for role, name in _ROLES.items()
         if keys.get(key := f"{name}_token_id", -1) not in (-1, 2**32 - 1)  # both mean none
     }
-    return Vocabulary(tokens, types, roles)
+    if keys.get("model", None) == "llama" and len(tokens) > _SENTENCEPIECE_EOS:
+        roles.setdefault("eos", _SENTENCEPIECE_EOS)
+    stops = find_stops(tokens, roles)
+    return Vocabulary(tokens, _with_control_stops(tokens, types, stops), roles, stops)

@@ -45,17 +45,13 @@ class Source:
             from . import gguf
 
             return gguf.read_tokenizer(self.name)
-        from transformers import PreTrainedTokenizerFast
-        from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
+        from . import saved_tokenizer
         from .transformers import config, pretrained
 
-        # AutoTokenizer would give Qwen's splitting to any tokenizer that is saved beside a Qwen.
         saved = getattr(self.config(), "quantization_config", None)
-        if saved and config.method_of(saved) == config.METHOD:
-            kind = get_tokenizer_config(self.name, **self.hub).get("tokenizer_class")
-            if kind == PreTrainedTokenizerFast.__name__:
-                return PreTrainedTokenizerFast.from_pretrained(self.name, **self.hub)
+        is_ours = saved and config.method_of(saved) == config.METHOD
+        if is_ours and (tokenizer := saved_tokenizer.read(self.name, self.hub)) is not None:
+            return tokenizer
         return pretrained.read_tokenizer(self.name, self.hub)
 
     def model(self, dtype: torch.dtype | str | None = None, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tokenizers from files, against transformers' own classes and SentencePiece."""
 
+import json
 import unicodedata
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from jinja2.exceptions import SecurityError
 from transformers import AutoTokenizer
 
+import numbakern
 from numbakern.integrations.gguf import GGUFError, read, read_tokenizer
 from numbakern.integrations.gguf.splitting import SPLITTINGS
 from tests.tiny_gguf import (
@@ -18,6 +20,8 @@ from tests.tiny_gguf import (
     TEXTS,
     Contents,
     byte_level_vocabulary,
+    converted,
+    original,
     tiny_gguf,
     tokenizer_keys,
     train_sentencepiece,
@@ -117,14 +121,38 @@ def test_ends_are_added_as_the_file_says_also_after_saving(changes, before, afte
     assert AutoTokenizer.from_pretrained(tmp_path).encode("Hello") == expected
 
 
+def assert_same(saved, tokenizer):
+    expected = tokenizer(MIXED).input_ids
+    assert saved(MIXED).input_ids == expected
+    assert saved.decode(expected) == tokenizer.decode(expected)
+    assert saved.get_vocab() == tokenizer.get_vocab()
+    assert saved.special_tokens_map == tokenizer.special_tokens_map
+    assert saved.chat_template == tokenizer.chat_template
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_saved_beside_its_model_it_is_the_same(family, tmp_path):
-    path = tiny_gguf(tmp_path / "a.gguf", family)
-    for part in (tokenizer := read_tokenizer(path), read(path).config):
-        part.save_pretrained(tmp_path)
-    saved = AutoTokenizer.from_pretrained(tmp_path)
-    assert saved(MIXED).input_ids == tokenizer(MIXED).input_ids
-    assert (saved.chat_template, saved.eos_token_id) == (tokenizer.chat_template, 0)
+def test_saved_beside_any_model_any_tokenizer_is_the_same(family, pieces, tmp_path):
+    config = read(tiny_gguf(tmp_path / "a.gguf", family)).config
+    kinds = {pre: tokenizer_keys(pre, SIZE) for pre in ("qwen2", "qwen35", "llama-bpe", "gpt-2")}
+    kinds["with bos"] = kinds["llama-bpe"] | {"tokenizer.ggml.add_bos_token": True}
+    for name, keys in (kinds | {"pieces": pieces[1]}).items():
+        for part in (tokenizer := from_keys(tmp_path, keys), config):
+            part.save_pretrained(tmp_path / name)
+        assert_same(AutoTokenizer.from_pretrained(tmp_path / name), tokenizer)
+
+
+def test_saving_again_mends_a_folder_that_does_not_ask_for_its_own_tokenizer(tmp_path):
+    contents = converted(original("qwen2"))
+    contents.metadata["tokenizer.ggml.pre"] = "llama-bpe"
+    model, tokenizer = numbakern.load(write(tmp_path / "a.gguf", contents))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "old")
+    settings = json.loads((file := tmp_path / "old/tokenizer_config.json").read_text())
+    kept = {key: value for key, value in settings.items() if value and key != "trust_remote_code"}
+    file.write_text(json.dumps(kept))
+    for part in numbakern.load(tmp_path / "old"):
+        part.save_pretrained(tmp_path / "new")
+    assert_same(AutoTokenizer.from_pretrained(tmp_path / "new"), tokenizer)
 
 
 def test_chat_templates_run_in_the_sandbox(tmp_path):

@@ -9,6 +9,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ..saved_tokenizer import AS_SAVED
 from .container import open_container
 from .errors import damaged
 from .metadata import Metadata
@@ -148,10 +149,12 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
             if vocabulary.types[i] in (*_SPECIAL, TokenType.USER_DEFINED)
         ]
     )
+    # A role that is saved as None does not get the default of the class that reopens it.
     named = {
-        f"{role}_token": vocabulary.tokens[i]
-        for role, i in vocabulary.roles.items()
-        if role in TOKENIZER_ROLES
+        f"{role}_token": vocabulary.tokens[vocabulary.roles[role]]
+        if role in vocabulary.roles
+        else None
+        for role in TOKENIZER_ROLES
     }
     context = f"{metadata.text('general.architecture')}.context_length"
     return PreTrainedTokenizerFast(
@@ -162,4 +165,5 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
         model_max_length=metadata.count(context, most=2**32) if context in metadata else None,
         **named,
         **_ends(keys, vocabulary, adds_bos),
+        **AS_SAVED,
     )

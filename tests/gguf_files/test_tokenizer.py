@@ -56,8 +56,24 @@ def test_ids_are_those_of_the_familys_own_tokenizer(pre, name, tmp_path):
         merges=list(merges),
         extra_special_tokens=SPECIAL_TOKENS,
     )
-    tokenizer = from_keys(tmp_path, tokenizer_keys(pre, SIZE))
+    # The converter records that the original normalises.
+    changes = {"normalizer.nfc": True} if pre == "qwen35" else {}
+    tokenizer = from_keys(tmp_path, tokenizer_keys(pre, SIZE), **changes)
     assert tokenizer(MIXED).input_ids == expected(MIXED).input_ids
+
+
+@pytest.mark.parametrize(
+    ("pre", "said", "is_composed"),
+    [
+        ("qwen35", None, False),
+        ("qwen35", True, True),
+        ("qwen2", None, True),
+        ("qwen2", False, False),
+    ],
+)
+def test_accents_are_composed_as_the_file_says(pre, said, is_composed, tmp_path):
+    tokenizer = from_keys(tmp_path, tokenizer_keys(pre), **{"normalizer.nfc": said})
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == ("\xe9" if is_composed else "e\u0301")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +84,16 @@ def test_ids_are_those_of_the_familys_own_tokenizer(pre, name, tmp_path):
         ("llama-bpe", "llama", "IT|'S| aBc| | |123|4|;\n|/"),
         ("tekken", "llama", "IT|'S| a|Bc| | |1|2|3|4|;\n/"),
         ("gpt-4o", "gpt-oss", "IT'S| a|Bc| | |123|4|;\n/"),
+        ("tekken-num3", "llama", "IT|'S| a|Bc| | |1|234|;\n/"),
+        ("minicpm5", "llama", "IT|'S| aBc|  |123|4|;\n|/"),
+        ("seed-coder", "llama", "IT|'S| aBc| | |1|2|3|4|;|\n|/"),
+        ("ufakzeka", "llama", "IT|'Sa| aBc| | |1|2|3|4|;\n|/"),
+        ("falcon", "llama", "IT|'|S| aBc| | |123|4|;|\n|/"),
+        ("bloom", "llama", "IT'S| aBc| | 1234;|\n|/|,"),
+        ("viking", "llama", "IT'S| aBc| | |1|2|3|4|;|\n|/|,"),
+        ("deepseek-coder", "llama", "IT|'|S| aBc|  |1|2|3|4|;|\n|/| |中文|я"),
+        ("deepseek-llm", "llama", "IT|'|S| aBc|  |1234|;|\n|/| |中文|я"),
+        ("deepseek-v3", "llama", "IT|'S| aBc|  |123|4|;\n|/| |中文|я"),
     ],
 )
 def test_text_is_cut_into_these_words(pre, architecture, words, tmp_path):
@@ -94,6 +120,15 @@ def extended(keys, tokens):
 def test_llama3_takes_a_word_that_no_merge_makes(pre, is_whole, tmp_path):
     tokenizer = from_keys(tmp_path, extended(tokenizer_keys(pre), {"zzz": 1}))
     assert (tokenizer.encode("zzz") == [320]) == is_whole
+
+
+def test_an_added_letter_that_also_spells_a_byte_decodes_as_the_letter(tmp_path):
+    keys = tokenizer_keys("deepseek-llm")
+    letter = keys["tokenizer.ggml.tokens"].index("ü")
+    keys["tokenizer.ggml.token_type"][letter] = 4
+    tokenizer = from_keys(tmp_path, keys)
+    assert letter in (ids := tokenizer.encode("für é"))
+    assert tokenizer.decode(ids) == "für é"
 
 
 def test_added_tokens_are_text_and_fillers_are_left_out(tmp_path):
@@ -218,6 +253,18 @@ def test_sentencepiece_ids_are_the_originals_also_after_saving(has_scores, piece
         assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
 
     check()
+
+
+def test_gemma4_has_the_ids_of_its_own_tokenizer(pieces, tmp_path):
+    tokens = pieces[1]["tokenizer.ggml.tokens"]
+    # In another order than the scores', which must not count.
+    cuts = [(token[:cut], token[cut:]) for token in tokens[::-1] for cut in range(1, len(token))]
+    merges = [pair for pair in cuts if set(pair) <= set(tokens)]
+    expected = transformers.GemmaTokenizer({t: i for i, t in enumerate(tokens)}, merges)
+    tokenizer = from_keys(tmp_path, pieces[1], model="gemma4", merges=list(map(" ".join, merges)))
+    ids = tokenizer(TEXTS, add_special_tokens=False).input_ids
+    assert ids == expected(TEXTS, add_special_tokens=False).input_ids
+    assert [tokenizer.decode(each) for each in ids] == TEXTS
 
 
 @pytest.mark.parametrize(

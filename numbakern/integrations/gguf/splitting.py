@@ -4,61 +4,55 @@ from typing import NamedTuple
 
 from tokenizers import Regex, pre_tokenizers
 
+from . import patterns
 from .errors import unsupported
 from .metadata import Metadata
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-_SIGNS, _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-
-_LLAMA3 = (_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SIGNS, _SPACES)
-_QWEN2 = (_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _SIGNS, _SPACES)
-_QWEN35 = (
-    _CONTRACTION,
-    _LEAD + r"[\p{L}\p{M}]+",
-    r"\p{N}",
-    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
-    _SPACES,
-)
-_TEKKEN = (*_CASED, r"\p{N}", _SIGNS_AND_SLASHES, _SPACES)
-_O200K = (
-    *(f"{word}{_CONTRACTION}?" for word in _CASED),
-    r"\p{N}{1,3}",
-    _SIGNS_AND_SLASHES,
-    _SPACES,
-)
-
 
 class Splitting(NamedTuple):
-    words: tuple[str, ...] = ()  # the alternatives of a regular expression; GPT-2's if none
-    digits_first: bool = False  # each digit is cut out before the words are
-    nfc: bool = False
+    cuts: patterns.Cuts
     whole_words: bool = False  # a word that is a token stays one, whatever the merges would give
-    adds_bos: bool = False  # where the file does not say
+    # These two hold where the file does not say.
+    nfc: bool = False
+    adds_bos: bool = False
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
-        steps: list[pre_tokenizers.PreTokenizer] = []
-        if self.digits_first:
-            steps.append(pre_tokenizers.Digits(individual_digits=True))
-        if self.words:
-            steps.append(pre_tokenizers.Split(Regex("|".join(self.words)), "isolated"))
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not self.words))
-        return pre_tokenizers.Sequence(steps)
+        steps = [pre_tokenizers.Split(Regex(cut), "isolated") for cut in self.cuts]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*steps, to_bytes])
 
 
 _BY_NAMES = {
-    "gpt-2": Splitting(),
-    "olmo mpt": Splitting(nfc=True),
-    "starcoder refact smollm": Splitting(digits_first=True),
-    "llama-bpe llama3 llama-v3": Splitting(_LLAMA3, whole_words=True, adds_bos=True),
-    "dbrx smaug-bpe": Splitting(_LLAMA3),
-    "qwen2 deepseek-r1-qwen": Splitting(_QWEN2, nfc=True),
-    "qwen35": Splitting(_QWEN35, nfc=True),
-    "tekken pixtral": Splitting(_TEKKEN, whole_words=True, adds_bos=True),
-    "gpt-4o": Splitting(_O200K, whole_words=True),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 jais trillion granite-docling": Splitting(
+        patterns.GPT2
+    ),
+    "olmo mpt": Splitting(patterns.GPT2, nfc=True),
+    "starcoder refact smollm command-r codeshell exaone minerva-7b mellum2": Splitting(
+        patterns.STARCODER
+    ),
+    "falcon": Splitting(patterns.FALCON),
+    "bloom poro-chat gpt3-finnish": Splitting(patterns.BLOOM),
+    "viking": Splitting(patterns.VIKING),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting(
+        patterns.LLAMA3, whole_words=True, adds_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": Splitting(patterns.LLAMA3),
+    "glm4 glm5": Splitting(patterns.LLAMA3, whole_words=True),
+    "minicpm5": Splitting(patterns.MINICPM5, whole_words=True),
+    "qwen2 deepseek-r1-qwen": Splitting(patterns.QWEN2, nfc=True),
+    "stablelm2 megrez kormo f2llmv2 domyn-edge hunyuan solar-open grok-2": Splitting(
+        patterns.QWEN2
+    ),
+    "qwen35": Splitting(patterns.QWEN35),
+    "seed-coder": Splitting(patterns.SEED_CODER),
+    "ufakzeka": Splitting(patterns.UFAKZEKA),
+    "tekken pixtral": Splitting(patterns.TEKKEN, whole_words=True, adds_bos=True),
+    "tekken-num3": Splitting(patterns.TEKKEN_THOUSANDS, whole_words=True, adds_bos=True),
+    "gpt-4o": Splitting(patterns.O200K, whole_words=True),
+    "llama4 kanana2 talkie minimax-m2": Splitting(patterns.O200K),
+    "deepseek-coder": Splitting(patterns.DEEPSEEK_CODER),
+    "deepseek-llm": Splitting(patterns.DEEPSEEK_LLM),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Splitting(patterns.DEEPSEEK3),
 }
 SPLITTINGS = {name: value for names, value in _BY_NAMES.items() for name in names.split()}
 

@@ -6,19 +6,21 @@ from collections import Counter
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from ..saved_tokenizer import AS_SAVED
 from .container import open_container
 from .errors import damaged
 from .metadata import Metadata
-from .splitting import read_splitting
+from .splitting import Splitting, read_splitting
 from .vocabulary import TOKENIZER_ROLES, Vocabulary, read_vocabulary
 
+_KINDS = ("gpt2", "llama", "gemma4")
 _SPACE = "\u2581"  # SentencePiece's
 _LONGEST_PIECE = 512  # finding a piece's merges is quadratic; real ones have 16 or so characters
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 _PLAIN_TEXT = {
     "normalizer.lowercase": False,
     "normalizer.strip_accents": False,
@@ -40,19 +42,37 @@ def _ids(keys: Metadata, vocabulary: Vocabulary) -> dict[str, int]:
     return ids
 
 
-def _byte_level(metadata: Metadata, keys: Metadata, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    splitting, merges = read_splitting(metadata), []
+def _merges(keys: Metadata, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
     for merge in keys.array("merges", str):
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise damaged(keys.path, f"the merge {merge!r:.80} is not among its tokens")
         merges.append((left, right))
-    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    return merges
+
+
+def _byte_decoder(vocabulary: Vocabulary) -> decoders.Decoder:
+    """An added token is plain text, even one like DeepSeek's "ü", which also spells a byte."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    steps = [
+        decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), to_bytes.pre_tokenize_str(token)[0][0])
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+        if kind in _ADDED and not token.isascii() and set(token) <= alphabet
+    ]
+    return decoders.Sequence([*steps, decoders.ByteLevel()]) if steps else decoders.ByteLevel()
+
+
+def _byte_level(
+    splitting: Splitting, keys: Metadata, vocabulary: Vocabulary, ids: dict[str, int]
+) -> Tokenizer:
+    backend = Tokenizer(models.BPE(ids, _merges(keys, ids), ignore_merges=splitting.whole_words))
     if keys.flag("normalizer.nfc", splitting.nfc):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = splitting.pre_tokenizer()
-    backend.decoder = decoders.ByteLevel()
-    return backend, splitting.adds_bos
+    backend.decoder = _byte_decoder(vocabulary)
+    return backend
 
 
 def _merges_by_score(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
@@ -81,12 +101,13 @@ def _sentencepiece(keys: Metadata, vocabulary: Vocabulary, ids: dict[str, int]) 
     unknown = next((t for t, i in ids.items() if vocabulary.types[i] == TokenType.UNKNOWN), None)
     if unknown is None and "unk" in vocabulary.roles:
         unknown = vocabulary.tokens[vocabulary.roles["unk"]]
-    merges = _merges_by_score(keys, vocabulary)
+    is_gemma = keys.text("model") == "gemma4"  # which lists its merges
+    merges = _merges(keys, ids) if is_gemma else _merges_by_score(keys, vocabulary)
     backend = Tokenizer(
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     steps: list[Any] = [normalizers.NFC()] if keys.flag("normalizer.nfc", False) else []
-    has_prefix = keys.flag("add_space_prefix", True)
+    has_prefix = keys.flag("add_space_prefix", not is_gemma)
     if (key := "metaspace.prepend_scheme") in keys:
         if (scheme := keys.text(key)) not in ("first", "always", "never"):
             raise keys.refusal(key)
@@ -133,12 +154,13 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
     """
     metadata = open_container(path).metadata
     keys = metadata.under("tokenizer.ggml")
-    if (kind := keys.text("model")) not in ("gpt2", "llama"):
-        raise keys.refusal("model", "and the known tokenizers are 'gpt2' and 'llama'")
+    if (kind := keys.text("model")) not in _KINDS:
+        raise keys.refusal("model", f"and the known tokenizers are {', '.join(_KINDS)}")
     vocabulary = read_vocabulary(metadata)
     ids = _ids(keys, vocabulary)
     if kind == "gpt2":
-        backend, adds_bos = _byte_level(metadata, keys, ids)
+        splitting = read_splitting(metadata)
+        backend, adds_bos = _byte_level(splitting, keys, vocabulary, ids), splitting.adds_bos
     else:
         backend, adds_bos = _sentencepiece(keys, vocabulary, ids), True
     keys.insist(_PLAIN_TEXT)
@@ -146,7 +168,7 @@ def read_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
         [
             AddedToken(token, special=vocabulary.types[i] in _SPECIAL, normalized=False)
             for token, i in ids.items()
-            if vocabulary.types[i] in (*_SPECIAL, TokenType.USER_DEFINED)
+            if vocabulary.types[i] in _ADDED
         ]
     )
     # A role that is saved as None does not get the default of the class that reopens it.

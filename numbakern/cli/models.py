@@ -18,7 +18,7 @@ def positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a .gguf file, a folder, or a name on the Hugging Face hub"
+        "model", metavar="MODEL", help="a GGUF file, a folder, or a name on the Hugging Face hub"
     )
     parser.add_argument("--file", metavar="NAME", help="which GGUF file, if MODEL has several")
     parser.add_argument("--experts-only", action="store_true", help="leave linear layers in float")

@@ -8,7 +8,7 @@ import torch
 
 from ..quantized.weights import is_int8
 from ..runtime.tensors import FLOAT_DTYPES
-from .locating import is_gguf, locate
+from .locating import locate
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
@@ -29,7 +29,7 @@ class Source:
         from .transformers import versions  # noqa: F401 (says what to install)
 
         self.name, self.hub = locate(source, file, hub), hub
-        self.is_gguf = is_gguf(self.name) and os.path.isfile(self.name)
+        self.is_gguf = os.path.isfile(self.name)
 
     def config(self) -> Any:
         if self.is_gguf:
@@ -89,7 +89,7 @@ def load(
     alive. A float model is made int8. The tokenizer is None for a folder that has none.
 
     Args:
-        source: a .gguf file, the first part of a split one, a folder, or a name on the hub.
+        source: a GGUF file, the first part of a split one, a folder, or a name on the hub.
         file: which GGUF file of a folder or a hub name.
         dtype: of everything around the weights. "auto" is float32 for GGUF, or the config's.
         activation_dtype: `torch.int8` or `torch.int16`. None is 8 bits, except for our int8 ones.

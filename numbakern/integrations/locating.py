@@ -2,25 +2,43 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _PART = re.compile(r"(.*)-(\d{5})(-of-\d{5}\.gguf)", re.IGNORECASE)
 _WEIGHTS = (".safetensors", ".bin")
+_NEVER_GGUF = (".safetensors", ".json")
+_MAGIC = b"GGUF"
 
 
-def is_gguf(name: str) -> bool:
+def _has_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama and the hub's cache name a file by its hash. The name still tells a damaged one."""
+    return path.is_file() and (_has_gguf_name(path.name) or _starts_as_gguf(path))
 
 
 def _first_part(name: str) -> str:
     return _PART.sub(r"\1-00001\3", name)
 
 
-def _chosen(source: str, names: list[str], file: str | None) -> str | None:
+def _chosen(
+    source: str, names: list[str], file: str | None, is_gguf: Callable[[str], bool]
+) -> str | None:
     """The GGUF file to run, or None for a model in transformers' layout."""
-    choices = sorted({_first_part(name) for name in names if is_gguf(name)})
+    # Beside a .gguf file, one with another name is a backup or an unfinished download.
+    found = [*filter(_has_gguf_name, names)] or [*filter(is_gguf, names)]
+    choices = sorted({_first_part(name) for name in found})
     listing = f"pass one of these as file (--file): {', '.join(choices)}"
     if file is not None:
         if file not in names or not is_gguf(file):
@@ -58,14 +76,16 @@ def _names_on_hub(name: str, hub: dict[str, Any]) -> list[str] | None:
 def _fetched(name: str, file: str | None, hub: dict[str, Any]) -> str:
     import huggingface_hub
 
+    def may_be_gguf(other: str) -> bool:
+        """Nothing is fetched only to look at it, so another name must be asked for."""
+        return _has_gguf_name(other) or (other == file and not other.endswith(_NEVER_GGUF))
+
     if (names := _names_on_hub(name, hub)) is None:
         names = [file] if file else []
-    if (file := _chosen(name, names, file)) is None:
+    if (first := _chosen(name, names, file, may_be_gguf)) is None:
         return name
-    parts = {file, *(other for other in names if _first_part(other) == file)}
-    return {part: huggingface_hub.hf_hub_download(name, part, **hub) for part in sorted(parts)}[
-        file
-    ]
+    parts = sorted({first, *(other for other in names if _first_part(other) == first)})
+    return {part: huggingface_hub.hf_hub_download(name, part, **hub) for part in parts}[first]
 
 
 def locate(source: str | os.PathLike[str], file: str | None, hub: dict[str, Any]) -> str:
@@ -74,16 +94,16 @@ def locate(source: str | os.PathLike[str], file: str | None, hub: dict[str, Any]
         raise TypeError(f"source is a {type(source).__name__}; give a path or a hub name")
     name = os.path.expanduser(source)
     if (path := Path(name)).is_dir():
-        file = _chosen(name, _names_in(path), file)
+        file = _chosen(name, _names_in(path), file, lambda other: _is_gguf(path / other))
         return str(path / file) if file else name
     if path.exists():
-        if not is_gguf(name):
+        if not _is_gguf(path):
             raise ValueError(f"{name} is no .gguf file; give one, or a model's folder or hub name")
         if file is not None:
             raise ValueError(f"{name} is a file itself; leave out file (--file)")
         return name
     is_path = not isinstance(source, str) or name.startswith((".", "/")) or name.count("/") > 1
-    if is_path or (is_gguf(name) and file is None):
+    if is_path or (_has_gguf_name(name) and file is None):
         raise FileNotFoundError(
             f"{name} is not a .gguf file or a folder with a config.json; give one, or a hub name"
         )

@@ -17,7 +17,9 @@ from tests.tiny_models import edit_config
 
 INPUTS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 W4 = {"num_bits": 4, "type": "int"}
+W8 = {"num_bits": 8, "type": "int"}
 FP8 = {"num_bits": 8, "type": "float"}
+# The format that each is read as, and then what sets it apart.
 GROUPS = {
     **{
         f"W4A16_{n}": {"weights": W4 | {"strategy": "group", "group_size": n}}
@@ -25,6 +27,24 @@ GROUPS = {
     },
     "W4A16_row": {"weights": W4 | {"strategy": "channel"}},
     "int8": {"weights": {"num_bits": 8, "strategy": "channel"}, "input_activations": INPUTS},
+    "int8 packed": {"weights": W8 | {"strategy": "channel"}},
+    "int8 packed for a tensor": {"weights": W8 | {"strategy": "tensor"}},
+    **{
+        f"int8_{n} packed": {"weights": W8 | {"strategy": "group", "group_size": n}}
+        for n in (32, 64, 128)
+    },
+    "int8_32": {
+        "weights": W8 | {"strategy": "group", "group_size": 32},
+        "input_activations": INPUTS,
+    },
+    "int8_32 of four bits, for FP8 inputs": {
+        "weights": W4 | {"strategy": "group", "group_size": 32},
+        "input_activations": INPUTS | FP8,
+    },
+    **{
+        f"int8 packed in {bits} bits": {"weights": W8 | {"num_bits": bits, "strategy": "channel"}}
+        for bits in (2, 3, 5, 6, 7)
+    },
     "FP8_row": {"weights": FP8 | {"strategy": "channel"}},
     "FP8_row for a tensor": {"weights": FP8 | {"strategy": "tensor"}},
     "FP8_block": {"weights": FP8 | {"strategy": "block", "block_structure": [128, 128]}},

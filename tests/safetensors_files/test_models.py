@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import numbakern
 from numbakern import QuantizedWeight
 from numbakern.integrations.safetensors import read
 from numbakern.integrations.transformers.assembly import assemble
@@ -21,6 +22,9 @@ CASES = [
     ("mixtral", "W4A16_32", EVEN),
     ("llama", "int8", {}),
     ("qwen2_moe", "int8", MANY),
+    ("llama", "int8 packed", {"tie_word_embeddings": True}),
+    ("mixtral", "int8 packed", {}),
+    ("mixtral", "int8_32 packed", EVEN),
     ("mixtral", "FP8_row for a tensor", {}),
 ]
 
@@ -41,6 +45,18 @@ def test_w8a8_asks_for_eight_bit_activations(tmp_path):
     tensors = read(tmp_path).tensors
     assert tensors["model.layers.0.self_attn.q_proj.weight"].activation_dtype is torch.int8
     assert tensors["model.layers.0.mlp.experts"].w1.activation_dtype is torch.int8
+
+
+@pytest.mark.parametrize("scheme", ["int8 packed", "int8_32 packed"])
+def test_a_packed_w8a16_folder_loads_and_saves_every_bit(tmp_path, scheme):
+    floats = publish(tiny_model("mixtral", layers=1, **EVEN), scheme, tmp_path / "packed")
+    model, _ = numbakern.load(tmp_path / "packed")
+    model.save_pretrained(tmp_path / "saved")
+    saved, _ = numbakern.load(tmp_path / "saved")
+    weight, expected = (m.model.layers[0].self_attn.q_proj.weight for m in (saved, floats))
+    assert (weight.stored.format.name, weight.activation_dtype) == (scheme.split()[0], None)
+    assert torch.equal(weight.dequantize(), expected)
+    assert torch.equal(outputs(saved), outputs(model))
 
 
 @pytest.mark.parametrize(("experts", "parts"), [(8, 1), (12, 12)])

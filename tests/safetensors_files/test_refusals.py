@@ -49,7 +49,9 @@ def test_only_other_libraries_quantisation_is_recognised():
         ({}, {"actorder": "group"}, "activation reordering"),
         ({}, {"group_size": 16}, "group_size = 16"),
         ({}, {"type": "float"}, "float weights of 4 bits"),
-        ({}, {"num_bits": 8, "strategy": "channel"}, "pack-quantized"),
+        ({}, {"num_bits": 16}, "int weights of 16 bits"),
+        ({}, {"num_bits": 8, "type": "float", "strategy": "channel"}, "pack-quantized"),
+        ({}, {"num_bits": 8, "symmetric": False}, "asymmetric"),
     ],
 )
 def test_a_setting_is_refused_by_name(folder, changes, of_weights, message):
@@ -74,6 +76,7 @@ def test_an_absurd_count_is_refused(folder, key):
         (f"{Q}.weight_zero_point", torch.ones(8, 2), "asymmetric"),
         (f"{Q}.weight_scale", None, "weight_scale is missing"),
         (f"{Q}.weight_scale", torch.ones(64, 4), "none of the formats"),
+        (f"{Q}.weight_packed", torch.ones(64, 16, dtype=torch.int32), r"must have \[64, 8\]"),
         (f"{Q}.weight_shape", torch.tensor([64, 60]), "weight_shape is"),
         (f"{Q}.bias", torch.ones(64), "q_proj.bias has no place"),
         ("model.layers.1.input_layernorm.weight", torch.ones(64), "has no place"),

@@ -6,14 +6,16 @@ For a weight NAME of shape [N, K]:
     mxfp4               NAME_blocks [N, K / 32, 16]  NAME_scales [N, K / 32]
     fp8                 NAME [N, K]                  NAME_scale_inv, which multiplies all the same
     compressed-tensors  NAME [N, K]                  NAME_scale
-                        NAME_packed [N, K / 8]       NAME_scale
+                        NAME_packed [N, K * B / 32]  NAME_scale, for codes of B bits
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS, WeightFormat
 from ...quantized.formats.mxfp4 import MXFP4_APART
@@ -53,7 +55,7 @@ class Source:
         return any(name + ending in self.tensors for ending in endings)
 
     def matrix(self, name: str, shape: Shape) -> Stored:
-        """Views of a weight [N, K], or of a stack [E, N, K] that is stored as one."""
+        """A weight [N, K], or a stack [E, N, K] that is stored as one."""
         if f"{name}_g_idx" in self.tensors:
             raise ValueError(f"{name}_g_idx means activation reordering; {REMEDY}")
         if f"{name}_zero_point" in self.tensors and self.take(f"{name}_zero_point").float().any():
@@ -75,10 +77,17 @@ class Source:
             said = self.take(f"{name}_shape", (len(shape),)).tolist()
             if said != list(shape):
                 raise ValueError(f"{name}_shape is {said}, but must be {list(shape)}")
-        codes = self.take(f"{name}_packed", (*shape[:-1], -(-shape[-1] // 8)))
+        *rows, channels = shape
+        words = {bits: -(-channels * bits // 32) for bits in sorted(self.scheme.packed_bits or [4])}
+        found = self.tensors[f"{name}_packed"].shape
+        bits, *others = [bits for bits in words if found == (*rows, words[bits])] or [min(words)]
+        if others:
+            raise ValueError(f"{name}_packed may have {bits} or {others[0]} bits a code; {REMEDY}")
+        codes = self.take(f"{name}_packed", (*rows, words[bits]))
         if codes.dtype is not torch.int32:
             raise ValueError(f"{name}_packed is {codes.dtype}, but must be torch.int32")
-        return codes.view(torch.uint8)
+        data = codes.view(torch.uint8)
+        return data if bits == 4 else _widened(data, bits)[..., :channels].contiguous()
 
     def _scaled(self, name: str, shape: Shape) -> Stored:
         is_packed = f"{name}_packed" in self.tensors
@@ -88,7 +97,7 @@ class Source:
         if scales.dtype is torch.float8_e8m0fnu:
             scales = scales.float()
         for format in (WEIGHT_FORMATS[known] for known in sorted(self.scheme.formats)):
-            is_alike = format.dtype is codes.dtype and (format in W4A16) == is_packed
+            is_alike = format.dtype is codes.dtype and (is_packed or format not in W4A16)
             if is_alike and (fitted := _fitted(scales, format, shape)) is not None:
                 return Stored(format, (codes,), (fitted,))
         raise ValueError(
@@ -101,6 +110,24 @@ class Source:
         activation_dtype = self.scheme.int8_activations if format is INT8 else None
         given = [part for part in scales if part is not None] or None
         return QuantizedWeight(format.name, codes, given, activation_dtype=activation_dtype)
+
+
+def _widened(data: Tensor, bits: int) -> Tensor:
+    """An int8 copy of codes that lie end to end, lowest bits first, each plus 2 ** (bits - 1).
+
+    Even codes of eight bits need it, since the kernels read those as signed.
+    """
+    count = 8 // math.gcd(bits, 8)  # the fewest codes that fill whole bytes
+    size = count * bits // 8
+    runs = functional.pad(data, (0, -data.shape[-1] % size)).unflatten(-1, (-1, size))
+    codes = runs.new_empty(*runs.shape[:-1], count)
+    for i in range(count):
+        byte, shift = divmod(i * bits, 8)
+        code = runs[..., byte] >> shift
+        if shift + bits > 8:
+            code |= runs[..., byte + 1] << 8 - shift
+        codes[..., i] = (code & (1 << bits) - 1) - (1 << bits - 1)
+    return codes.flatten(-2).view(torch.int8)
 
 
 def _fitted(scales: Tensor, format: WeightFormat, shape: Shape) -> Tensor | None:

@@ -10,7 +10,8 @@ from ..transformers.config import METHOD
 KEYS = ("quantization_config", "compression_config")  # early compressed-tensors used the second
 REMEDY = "load the model's float or GGUF release instead"
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
-_PACKINGS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_PACKED = "pack-quantized"  # several codes to an int32
+_UNPACKED = ("int-quantized", "float-quantized", "naive-quantized")  # a code to a byte
 _FEATURES = {
     "sparsity_config": "sparsity",
     "moe_sparsity_config": "sparsity",
@@ -24,6 +25,7 @@ class Scheme(NamedTuple):
 
     formats: frozenset[str] = frozenset()
     int8_activations: torch.dtype | None = None  # for weights of the format "int8"
+    packed_bits: frozenset[int] = frozenset()  # the widths of the codes that lie in int32
 
 
 def _refusal(what: str) -> ValueError:
@@ -58,25 +60,26 @@ def _fp8(settings: Mapping[str, Any]) -> Scheme:
     return Scheme(frozenset({"FP8_block", "FP8_row"}))
 
 
-def _format(weights: Mapping[str, Any]) -> str:
+def _format(weights: Mapping[str, Any], is_packed: bool) -> str:
     _insist(weights, "symmetric", None, True, meaning="asymmetric zero points")
     # The others reorder only while they calibrate.
     _insist(weights, "actorder", None, False, "weight", "static", meaning="activation reordering")
     _insist(weights, "sub_block_structure", None)
-    match kind := (weights.get("type"), weights.get("num_bits"), weights.get("strategy")):
-        case "int", 8, "channel" | "tensor":
-            return "int8"
-        case "float", 8, "channel" | "tensor":
+    kind, bits, strategy = (weights.get(key) for key in ("type", "num_bits", "strategy"))
+    in_nibbles = is_packed and bits == 4
+    match kind, bits, strategy:
+        case "float", 8, "channel" | "tensor" if not is_packed:
             return "FP8_row"
-        case "float", 8, "block":
+        case "float", 8, "block" if not is_packed:
             _insist(weights, "block_structure", [128, 128], "128x128")
             return "FP8_block"
-        case "int", 4, "channel" | "tensor":
-            return "W4A16_row"
-        case "int", 4, "group":
+        case "int", int(), "channel" | "tensor" if 2 <= bits <= 8:
+            return "W4A16_row" if in_nibbles else "int8"
+        case "int", int(), "group" if 2 <= bits <= 8:
             _insist(weights, "group_size", 32, 64, 128)
-            return f"W4A16_{weights['group_size']}"
-    raise _refusal("{} weights of {} bits with the strategy {!r}".format(*kind))
+            return f"{'W4A16' if in_nibbles else 'int8'}_{weights['group_size']}"
+    what = f"{kind} weights of {bits} bits with the strategy {strategy!r}"
+    raise _refusal(f"{what}, as {_PACKED}" if is_packed else what)
 
 
 def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
@@ -86,17 +89,21 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
     groups = settings.get("config_groups")
     if not isinstance(groups, Mapping) or not groups:
         raise ValueError("its quantization_config has no config_groups")
-    formats, int8_inputs = set(), []
+    formats, packed_bits, int8_inputs = set(), set(), []
     for name, group in groups.items():
         if not isinstance(group, Mapping) or not isinstance(group.get("weights"), Mapping):
             raise _refusal(f"a group that describes no weights ({name})")
-        formats.add(format := _format(group["weights"]))
+        owner = group if group.get("format") else settings
+        is_packed = owner.get("format") == _PACKED
+        formats.add(format := _format(group["weights"], is_packed))
         _insist(group, "output_activations", None, meaning="quantised outputs")
-        packings = _PACKINGS[:1] if format.startswith("W4A16") else _PACKINGS[1:]
-        _insist(group if group.get("format") else settings, "format", *packings)
+        _insist(owner, "format", _PACKED, *_UNPACKED)
+        if is_packed:
+            packed_bits.add(group["weights"]["num_bits"])
         if format == "int8":
             int8_inputs.append(bool(group.get("input_activations")))
-    return Scheme(frozenset(formats), torch.int8 if all(int8_inputs) else None)
+    activations = torch.int8 if all(int8_inputs) else None
+    return Scheme(frozenset(formats), activations, frozenset(packed_bits))
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme:

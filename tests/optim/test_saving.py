@@ -185,3 +185,19 @@ def test_a_distributed_checkpoint_may_lack_our_keys_and_no_others(tmp_path):
     assert_close(optimizer.state[params[0]], theirs.state[params[0]])
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.* trainer\.step"):
         dcp.load({"optim": optimizer, "trainer": {"step": 0}}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_loading_a_distributed_checkpoint_leaves_what_is_not_ours(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    both = FusedAdamW([model.weight], ema_decay=0.9), torch.optim.AdamW([model.bias])
+    for optimizer in both:
+        train(optimizer, 1)
+    saved = copy.deepcopy(distributed.get_optimizer_state_dict(model, both))
+    del saved["state"]["bias"]["step"]
+    dcp.save({"optim": saved, "own": {"state_dtype": torch.int8}}, checkpoint_id=tmp_path)
+    wanted = {"optim": distributed.get_optimizer_state_dict(model, both)}
+    wanted["own"] = {"state_dtype": torch.int8}
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.* optim\.state\.bias\.step"):
+        dcp.load(wanted, checkpoint_id=tmp_path)
+    assert not isinstance(wanted["own"]["state_dtype"], str)  # as we name our own

@@ -20,24 +20,37 @@ _OPTIONAL_STATE = (LOW_BITS, MASTER_COPY, AVERAGE, STEP)
 
 
 def name_dtypes(values: Any) -> None:
-    """Throughout a state dict. torch refuses to gather a dtype, and its loader forgets one."""
+    """In our groups, wherever in a state dict they are. torch refuses to gather a dtype, and its
+    loader forgets one.
+    """
     if isinstance(values, list):
         for value in values:
             name_dtypes(value)
     elif isinstance(values, dict):
         for key, value in values.items():
-            if isinstance(value, torch.dtype) and str(key).rpartition(".")[2] == "state_dtype":
+            stamp = str(key).removesuffix("state_dtype") + options.FORMAT_KEY
+            if isinstance(value, torch.dtype) and stamp in values:
                 values[key] = str(value)
             name_dtypes(value)
 
 
+def _our_prefixes(request: Request) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """How the names in our groups start, and those in their parameters' state.
+
+    A group is "param_groups.0" with a list of "params", or else has the name of its one parameter.
+    """
+    names, of_state = set(request.names()), []
+    stamps = [name for name in names if name.endswith(f".{options.FORMAT_KEY}")]
+    of_groups = [stamp.removesuffix(options.FORMAT_KEY) for stamp in stamps]
+    for prefix in of_groups:
+        root, _, group = prefix.removesuffix(".").rpartition("param_groups.")
+        params = request[f"{prefix}params"] if f"{prefix}params" in names else [group]
+        of_state += [f"{root}state.{param}." for param in params]
+    return tuple(of_groups), tuple(of_state)
+
+
 def _reconcile(request: Request, stored: Container[str]) -> None:
-    # What comes before "param_groups" or "state" in a name tells one optimizer from the rest.
-    stamps = [name for name in request.names() if name.endswith(f".{options.FORMAT_KEY}")]
-    roots = {name.rpartition("param_groups.")[0] for name in stamps}
-    of_groups, of_state = (
-        tuple(root + part for root in roots) for part in ("param_groups.", "state.")
-    )
+    of_groups, of_state = _our_prefixes(request)
     for name in [name for name in request.names() if name not in stored]:
         key = name.rpartition(".")[2]
         if name.startswith(of_groups) and (key in options.DEFAULTS or key in options.OTHER_KEYS):

@@ -48,6 +48,10 @@ def test_what_it_cannot_honour_is_refused(tmp_path):
         fuse_trainer(trainer(tmp_path), max_grad_norm=1.0)
     with pytest.raises(ValueError, match="Adafactor has no fused form"):
         fuse_trainer(trainer(tmp_path, optim="adafactor"))
+    partitioned = trainer(tmp_path)
+    partitioned.is_deepspeed_enabled = True
+    with pytest.raises(ValueError, match=r"skip_nonfinite .* pass shard_group"):
+        fuse_trainer(partitioned, skip_nonfinite=True)
 
 
 def test_each_run_follows_the_arguments_as_they_are_then(tmp_path):

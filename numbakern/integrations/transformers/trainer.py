@@ -72,6 +72,12 @@ def fuse_trainer(trainer: AnyTrainer, **options: Unpack[Options]) -> AnyTrainer:
             "set max_grad_norm in TrainingArguments, so that gradients are clipped once"
         )
     chosen(options)
+    hides_its_ranks = inner.is_deepspeed_enabled or inner.is_fsdp_xla_enabled
+    if hides_its_ranks and options.get("skip_nonfinite") and options.get("shard_group") is None:
+        raise ValueError(
+            "skip_nonfinite would see only this rank's gradients under DeepSpeed and XLA's FSDP; "
+            "pass shard_group, the process group that they are split over"
+        )
     if inner.optimizer_cls_and_kwargs:
         kind, arguments = inner.optimizer_cls_and_kwargs
         inner.optimizer_cls_and_kwargs = _fused(kind, arguments, options)

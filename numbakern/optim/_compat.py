@@ -8,7 +8,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce, wraps
 from types import FrameType
 from typing import Any
@@ -81,6 +81,34 @@ def sparse_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
 def is_fsdp1_parameter(param: Tensor) -> bool:
     """A flat one, or a view of one. If it goes unnoticed, FSDP1 refuses state of mixed dtypes."""
     return any(getattr(param, name, False) for name in ("_is_flat_param", "_fsdp_flattened"))
+
+
+def fsdp1_parameters(unit: Any) -> list[Tensor]:
+    """One wrapper's flat parameter, and with `use_orig_params` the views of it."""
+    return [param for flat in unit.params for param in (flat, *(flat._params or ()))]
+
+
+def fsdp1_groups(unit: Any) -> tuple[Any, Any]:
+    """The process groups that hold its other parts, and copies of this part. Either may be None."""
+    if unit.sharding_strategy.name == "NO_SHARD":
+        return None, unit.process_group
+    return (
+        unit.process_group,
+        unit._inter_node_pg if "HYBRID" in unit.sharding_strategy.name else None,
+    )
+
+
+def fsdp2_modules() -> Iterator[tuple[Any, list[Tensor]]]:
+    """Each module that `fully_shard` was called on, and the shards that it gathers."""
+    if (kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)) is None:
+        return
+    from torch.distributed._composable_state import _module_state_mapping
+
+    for module in [module for module in _module_state_mapping if isinstance(module, kind)]:
+        state = module._get_fsdp_state()
+        has_many = hasattr(state, "_fsdp_param_groups")  # older releases have one, or None
+        groups = state._fsdp_param_groups if has_many else filter(None, [state._fsdp_param_group])
+        yield module, [param.sharded_param for group in groups for param in group.fsdp_params]
 
 
 def default_load_planner() -> Any:

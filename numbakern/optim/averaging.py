@@ -26,7 +26,7 @@ _PIECE_ELEMENTS = 1 << 18
 
 def _averaged(optimizer: Any, members: Iterable[Member]) -> Iterator[tuple[Tensor, Any, Any]]:
     """The parameter, group and state of those that are to have an average."""
-    for param, number, _ in members:
+    for param, number, *_ in members:
         if (group := optimizer.param_groups[number]).get("ema_decay") is not None:
             yield param, group, optimizer.state.get(param, {})
 
@@ -86,13 +86,13 @@ def restart_if_first(optimizer: Any, new: int) -> None:
 
 
 def _check_can_swap(optimizer: Any, members: list[Member]) -> None:
-    if not any(_averaged(optimizer, members)):
-        raise RuntimeError("this optimizer keeps no average; build it with ema_decay=0.999")
-    if optimizer._shard_group is not None or any(is_fsdp1_parameter(m.param) for m in members):
+    if optimizer._sharers() is not None or any(is_fsdp1_parameter(m.param) for m in members):
         raise RuntimeError(
             "under ZeRO and FSDP1 this optimizer sees only a part of the weights that the model "
             f"runs on; gather its state dict, and take {AVERAGE!r} from there"
         )
+    if not any(_averaged(optimizer, members)):
+        raise RuntimeError("this optimizer keeps no average; build it with ema_decay=0.999")
     check(optimizer, members)
 
 
@@ -103,11 +103,12 @@ def swapped_in(optimizer: Any) -> Iterator[None]:
     averages = {p: state.get(AVERAGE) for p, _, state in _averaged(optimizer, members)}
     averages = {param: average for param, average in averages.items() if average is not None}
     live = {param: shards.local(param).detach().clone() for param in averages}
+    gatherers = shards.gatherers(averages)
 
     def put(weights: dict[Tensor, Any]) -> None:
         with uninterrupted(), torch.no_grad():
-            if any(map(shards.placement, weights)):
-                shards.drop_gathered_copies()
+            for module in gatherers:  # a root keeps its whole weights after a forward pass
+                module.reshard()
             for param, values in weights.items():
                 shards.local(param).detach().copy_(shards.local(values))
             increment_version(list(weights))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ..runtime.interrupts import uninterrupted
-from . import averaging, options, scaling, shards
+from . import averaging, noise, options, scaling, shards, wrappers
 from ._compat import MeetsScaler, QuickToStep, outside_the_compiler
 from .options import Group
 from .rule import Rule
@@ -66,6 +66,8 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
 
     _rule: Rule
     _shard_group: Any
+    _zero_group: Any  # that of the ZeroRedundancyOptimizer around it
+    _seeder: noise.Seeder
     _plan: Plan | None
     _in_backward: Any  # the handle of step_in_backward
     _swaps: list[Any]  # the live weights, for each `averaged()` block that is open
@@ -93,8 +95,9 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         return Rule(name, cls.rule, cls.sparse_rule, **cls._traits)
 
     def _fill_in_attributes(self) -> None:
-        fresh = dict.fromkeys(("grad_norm", "_shard_group", "_plan", "_in_backward"))
-        for name, value in (fresh | {"_swaps": [], "_new_averages": 0}).items():
+        fresh = dict.fromkeys(("grad_norm", "_shard_group", "_zero_group", "_plan", "_in_backward"))
+        fresh |= {"_swaps": [], "_new_averages": 0, "_seeder": noise.Seeder()}
+        for name, value in fresh.items():
             vars(self).setdefault(name, value)
         vars(self).setdefault("_rule", self._new_rule())
 
@@ -114,6 +117,11 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
             # would keep its state dict from being saved.
             if "shard_group" in group:
                 group["shard_group"] = None
+        wrappers.look_out(self)
+
+    def _sharers(self) -> Any:
+        """The process group whose ranks each hold some of the plain parameters, if there is one."""
+        return self._zero_group if self._shard_group is None else self._shard_group
 
     @outside_the_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -130,6 +138,8 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         except BaseException:
             scaling.forget(self)
             raise
+        if self._seeder.claims:
+            self._seeder.end_step()
         if new := self._new_averages:
             self._new_averages = 0
             averaging.restart_if_first(self, new)
@@ -169,7 +179,11 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         listed = [
             (param, n) for n, group in enumerate(self.param_groups) for param in group["params"]
         ]
-        return [Member(*pair, number) for number, pair in enumerate(listed)]
+        sharers = self._sharers()
+        return [
+            Member(param, group_number, number, shards.part_number(param, sharers))
+            for number, (param, group_number) in enumerate(listed)
+        ]
 
     def _update(
         self,
@@ -189,8 +203,10 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         attendance = plan.attendance if plan else Attendance()
         attendance.note(grads)
         if plan is None or not plan.refresh(groups, params, grads, self.state):
+            wrappers.note_step(self)
             start = self._rule.start(self.defaults)
-            plan = Plan(self._rule, groups, members(), self.state, start, attendance)
+            with self._seeder.drawing(groups, self._sharers()):
+                plan = Plan(self._rule, groups, members(), self.state, start, attendance)
         try:
             if plan.sparse:
                 plan.sparse.take_gradients()
@@ -208,7 +224,7 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
     ) -> float | None:
         """What to multiply the gradients by, or None to skip the step."""
         options.check(guard._asdict())
-        norm, is_finite = grad_norm(plan, params, self._shard_group)
+        norm, is_finite = grad_norm(plan, params, self._sharers())
         norm *= unscale
         dtype = torch.float64 if params and params[0].dtype is torch.float64 else torch.float32
         self.grad_norm = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype)
@@ -258,6 +274,10 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         if isinstance(param_group, dict):
             options.check(param_group)
         super().add_param_group(param_group)
+        if "seed" in param_group:
+            param_group["seed"] = options.undrawn(param_group["seed"])
+        if hasattr(self, "_rule"):  # or the constructor is still running
+            wrappers.look_out(self)
 
     def state_dict(self) -> dict[str, Any]:
         """torch's state dict. A group that uses our options also holds them, and a version."""
@@ -285,6 +305,7 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
             ),
         ):
             super().load_state_dict(state_dict)
+        self._seeder.resume(self.param_groups, self.state, self._sharers())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shard_group": self._shard_group}
@@ -293,3 +314,5 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         super().__setstate__(state)
         if "defaults" in state:  # a new copy, and not a call from `load_state_dict`
             self._fill_in_attributes()
+            for group in filter(options.draws_noise, self.param_groups if self.state else ()):
+                group.setdefault("seed", 0)

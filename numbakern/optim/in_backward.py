@@ -77,7 +77,7 @@ class InBackward:
         for member in self._optimizer._members():
             if member.param.requires_grad and id(member.param) not in self._hooks:
                 listed.setdefault(id(member.param), []).append(member)
-        if any(shards.placement(members[0].param) for members in listed.values()):
+        if any(shards.spread(members[0].param) for members in listed.values()):
             raise ValueError(
                 "step_in_backward would step before FSDP reduces the gradients; use step"
             )

@@ -16,6 +16,9 @@ OTHER_KEYS = (FORMAT_KEY, "shard_group")  # of ours that a saved group may have
 STATE_DTYPES = (None, torch.int8, torch.bfloat16, torch.float32, torch.float64)
 # torch's distributed state dicts cannot hold a dtype, so they have its name.
 STATE_DTYPES_BY_NAME = {str(dtype): dtype for dtype in STATE_DTYPES if dtype}
+# A group's `seed` says above its low 64 bits whether it is as given, or what `noise.py` drew from
+# that. It has to say so itself, since ZeRO loads a group by overwriting the keys that were saved.
+SEED_BITS, GIVEN, DRAWN = 64, 1, 2
 
 
 class Options(TypedDict, total=False):
@@ -75,6 +78,20 @@ def average_weight(group: Mapping[str, Any]) -> float:
     return 1 - float(decay)
 
 
+def draws_noise(values: Mapping[str, Any]) -> bool:
+    is_narrow = values.get("state_dtype") in (torch.bfloat16, torch.int8)
+    return bool(values.get("stochastic_rounding")) or is_narrow
+
+
+def marked(seed: int, mark: int) -> int:
+    return mark << SEED_BITS | seed % (1 << SEED_BITS)
+
+
+def undrawn(seed: int = 0) -> int:
+    """A user's seed, as a group holds it until its first step. One from a group stays as it is."""
+    return seed if seed >> SEED_BITS == DRAWN else marked(seed, GIVEN)
+
+
 def format_version(group: Group) -> int:
     """The oldest that has all the group's options."""
     return 2 if group.get("ema_decay") is not None or group.get("state_dtype") is torch.int8 else 1
@@ -104,6 +121,6 @@ def chosen(options: Options) -> dict[str, Any]:
         raise TypeError(f"unexpected argument {name!r}; we add {list(Options.__annotations__)}")
     check(options)
     found = {k: v for k, v in options.items() if k in DEFAULTS and v != DEFAULTS[k]}
-    if found.get("stochastic_rounding") or found.get("state_dtype") in (torch.bfloat16, torch.int8):
-        found.setdefault("seed", 0)  # so that a resumed run draws the same noise
+    if "seed" in found or draws_noise(found):
+        found["seed"] = undrawn(options.get("seed", 0))
     return found

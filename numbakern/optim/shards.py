@@ -1,17 +1,25 @@
-"""DTensor parameters: the kernel updates the local shard, and norms are summed over the mesh."""
+"""Sharded parameters: the kernel updates the local shard, and norms are summed over the ranks."""
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._compat import alive, local_shard, shard_offsets
+from ._compat import fsdp2_modules, local_shard, shard_offsets
+from .wrappers import UNSEEN, Flat, flat
 
-# The mesh and those of its dimensions over which a tensor is split; None for an ordinary tensor.
-Spread = tuple[Any, tuple[int, ...]] | None
+
+class OnMesh(NamedTuple):
+    """How a DTensor is spread."""
+
+    mesh: Any
+    dims: tuple[int, ...]  # of the mesh, over which it is split
+
+
+Spread = OnMesh | Flat | None  # None for an ordinary tensor
 
 
 def dtensor_class() -> Any:
@@ -34,8 +42,17 @@ def is_partial(tensor: Tensor) -> bool:
 
 def spread(tensor: Tensor) -> Spread:
     if (place := placement(tensor)) is None:
+        return flat(tensor)
+    dims = tuple(dim for dim, how in enumerate(place[1]) if not how.is_replicate())
+    return OnMesh(place[0], dims)
+
+
+def part_number(tensor: Tensor, shard_group: Any) -> int | None:
+    """Which of the ranks' different tensors this plain one is. Replicas have the same number."""
+    if isinstance(how := spread(tensor), OnMesh):
         return None
-    return place[0], tuple(dim for dim, how in enumerate(place[1]) if not how.is_replicate())
+    group = shard_group if how is None or how is UNSEEN else how.group
+    return None if group is None else dist.get_rank(group)
 
 
 def has_whole_rows(tensor: Tensor) -> bool:
@@ -54,11 +71,12 @@ def like(tensor: Tensor, shard: Tensor, shape: torch.Size) -> Tensor:
     return dtensor_class().from_local(shard, *place, run_check=False, shape=shape, stride=stride)
 
 
-def drop_gathered_copies() -> None:
-    """FSDP2's root keeps its whole weights after a forward pass, and would not see new shards."""
-    if kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
-        for module in alive(kind):
-            module.reshard()
+def gatherers(params: Iterable[Tensor]) -> list[Any]:
+    """The FSDP2 modules that gather any of these."""
+    ids = {id(param) for param in params if placement(param)}
+    if not ids:
+        return []
+    return [module for module, held in fsdp2_modules() if not ids.isdisjoint(map(id, held))]
 
 
 def first_element(tensor: Tensor) -> int:
@@ -69,13 +87,24 @@ def first_element(tensor: Tensor) -> int:
     return sum(offset * stride for offset, stride in zip(offsets, tensor.stride(), strict=True))
 
 
+def _add_up(part: Tensor, group: Any) -> None:
+    takes_cpu = "cpu" in dist.get_backend_config(group)
+    on_device = part if takes_cpu else part.to(torch.accelerator.current_accelerator())
+    dist.all_reduce(on_device, group=group)
+    part.copy_(on_device)
+
+
 def sum_over_ranks(sums: dict[Spread, Tensor], shard_group: Any) -> Tensor:
     """Add up each rank's sums. Every rank must bring the same keys in the same order."""
     for key, part in sums.items():
-        groups: Iterable[Any] = [key[0].get_group(dim) for dim in key[1]] if key else [shard_group]
+        if isinstance(key, OnMesh):
+            groups = [key.mesh.get_group(dim) for dim in key.dims]
+        elif shard_group is None:
+            groups = [key.group] if key and key.group else []
+        else:
+            groups = [shard_group]
+            if key:  # copies of one part count once
+                part /= len(key.replicas & set(dist.get_process_group_ranks(shard_group))) or 1
         for group in groups:
-            if group is not None:
-                on_device = part.to(key[0].device_type) if key else part
-                dist.all_reduce(on_device, group=group)
-                part.copy_(on_device)
+            _add_up(part, group)
     return torch.stack(list(sums.values())).sum(0)

@@ -57,8 +57,9 @@ class FusedAdam(Optimizer, torch.optim.Adam):
         stochastic_rounding: round bfloat16 parameters and moments without bias.
         state_dtype: the moments' dtype: int8 (in blocks), bfloat16, float32 or float64.
         ema_decay: keep a moving average of the weights, for `averaged()`.
-        seed: of the rounding noise.
-        shard_group: the process group whose ranks each hold some of the parameters, as in ZeRO.
+        seed: of the rounding noise. Each optimizer draws its own from it, at its first step.
+        shard_group: the process group whose ranks each hold some of the parameters. That of ZeRO
+            or FSDP is found without it.
 
     >>> weight = torch.nn.Parameter(torch.ones(3))
     >>> optimizer = FusedAdam([weight], lr=0.1)

@@ -44,6 +44,8 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
         merged = {**{k: v for k, v in group.items() if k in options.DEFAULTS}, **values}
         if isinstance(name := merged.get("state_dtype"), str):
             merged["state_dtype"] = options.STATE_DTYPES_BY_NAME.get(name, name)
+        if options.FORMAT_KEY in values and "seed" not in values and options.draws_noise(merged):
+            merged["seed"] = merged.get("seed", 0) % (1 << options.SEED_BITS)  # it ran on this one
         options.check(merged)
         try:
             rule.update(merged)

@@ -51,6 +51,8 @@ def finish(rule: Rule, groups: list[Group], state_dict: dict[str, Any]) -> None:
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
         if "shard_group" in saved:
             saved["shard_group"] = None
+        if options.draws_noise(saved):
+            saved.setdefault("seed", options.undrawn())
         if saved.keys() & options.DEFAULTS.keys():
             saved[options.FORMAT_KEY] = options.format_version(saved)
             if _is_distributed():

@@ -1,6 +1,5 @@
 """Each parameter, checked, and what is to be done with it."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ...codegen import ABSENT
 from ...runtime.tensors import FORMATS, check_storage, is_dense, is_plain
-from .. import shards
+from .. import noise, shards
 from .._compat import is_fsdp1_parameter, is_zero_tensor
 from ..options import Group, precision
 from ..rule import Rule
@@ -42,6 +41,7 @@ class Member(NamedTuple):
     param: Tensor
     group_number: int
     number: int  # among all the optimizer's parameters, as in its state dict
+    part: int | None  # if other ranks hold other data under that number, which rank this is
 
     @property
     def name(self) -> str:
@@ -86,8 +86,7 @@ class KernelWork:
     def entry(self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor]) -> Entry:
         key = start = 0
         if self.seed is not None:
-            digest = hashlib.sha256(f"{self.seed} {self.member.number}".encode()).digest()
-            key = int.from_bytes(digest[:7], "little")
+            key = noise.key(self.seed, self.member.param, self.member.number, self.member.part)
             start = shards.first_element(self.member.param)
         address = {key: tensor.data_ptr() for key, tensor in state.items()}
         return Entry(

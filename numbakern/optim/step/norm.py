@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import shards
 from ..state.masters import wide
+from ..wrappers import UNSEEN
 from .plan import Plan
 
 
@@ -33,9 +34,7 @@ def _sum_of_squares(values: Tensor) -> float:
 
 def grad_norm(plan: Plan, params: list[Tensor], shard_group: Any) -> tuple[float, bool]:
     """The norm over all groups and ranks, and whether every gradient is finite."""
-    # Keys come from every parameter, with a gradient or not, so that all ranks have the same.
-    keys = [None, *map(shards.spread, params)] if shards.dtensor_class() else [None]
-    squares = dict.fromkeys(keys, 0.0)
+    squares = dict.fromkeys(plan.spreads, 0.0)
     for launch in plan.launches:
         squares[launch.spread] += launch.batch.sum_of_squared_grads()
     for tables, _, _ in plan.sparse.launches if plan.sparse else ():
@@ -43,6 +42,14 @@ def grad_norm(plan: Plan, params: list[Tensor], shard_group: Any) -> tuple[float
     for member in (*(work.member for work in plan.alone), *plan.for_torch):
         squares[shards.spread(member.param)] += _sum_of_squares(
             _values(_settled_grad(member.param))
+        )
+
+    # Zeros need no group. torch steps on them before any forward pass, to load a checkpoint.
+    if shard_group is None and squares.get(UNSEEN, 0.0) != 0:
+        raise ValueError(
+            "max_grad_norm and skip_nonfinite need the norm over all ranks, but this optimizer has "
+            "not seen FSDP1 run; build it after wrapping the model and before a forward pass, or "
+            "pass shard_group, the process group that FSDP1 shards over"
         )
 
     # The squares of finite float64 gradients can overflow, so look before calling them non-finite.

@@ -56,6 +56,8 @@ class Plan:
         self._rule, self._start, self._settings = rule, start, _settings(groups)
         self._members = members
         self._ids = [id(member.param) for member in members]
+        # Of every parameter, with a gradient or not, so that all ranks have the same.
+        self.spreads = list(dict.fromkeys([None, *(shards.spread(m.param) for m in members)]))
         self.attendance, is_idle = attendance, attendance.is_idle
         for group in groups:
             options.check(group)

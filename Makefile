@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo demo-model test lint test-long test-arm test-install peers bench
 
 demo: $(VENV)/.runtime
-	$(BIN)/numbakern bench --quick
+	$(BIN)/python examples/demo.py
 
 # Downloads Granite, which is 2.7 GB.
 demo-model: $(VENV)/.dev

@@ -10,12 +10,11 @@ import time
 
 import torch
 import torch.distributed as dist
-from numbakern.runtime.program import Program
 
-from numbakern.moe import shard_experts
+from numbakern.moe import forward, loops, shard_experts
 from numbakern.optim import FusedAdamW
-from numbakern.quantized.kernels.products import MatmulJob
-from numbakern.runtime import stalls, threads
+from numbakern.quantized import planning
+from numbakern.quantized.planning import viewed
 from numbakern.speedtest import layers
 from numbakern.speedtest import optimizers as shared
 from numbakern.speedtest.timing import OURS, Contender, Result, race
@@ -27,53 +26,56 @@ FIRST_CALLS = {
 }
 
 
-def start_up():
+def first_call(job, folder=None, warm_calls=1):
     """From after torch's own imports, which for any optimizer include its compiler's."""
-    for name, call in FIRST_CALLS.items():
-        code = (
-            "import time, torch; torch.optim.SGD([torch.ones(1)]); t = time.perf_counter(); "
-            f"import numbakern; {call}; print(time.perf_counter() - t)"
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            for state in ("cold", "warm"):
-                output = subprocess.check_output(
-                    [sys.executable, "-c", code], env=os.environ | {"NUMBAKERN_CACHE_DIR": folder}
-                )
-                yield Result("Start-up", f"{name}, {state}", 0, OURS, float(output))
+    code = (
+        "import time, torch; torch.optim.SGD([torch.ones(1)]); t = time.perf_counter(); "
+        f"import numbakern; {FIRST_CALLS[job]}; print(time.perf_counter() - t)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBAKERN_CACHE_DIR": cache}
+        for state in ("cold", *["warm"] * warm_calls):
+            command = [sys.executable, "-W", "ignore", "-c", code]
+            yield state, float(subprocess.check_output(command, cwd=folder, env=environment))
+
+
+def start_up():
+    for job in FIRST_CALLS:
+        for state, seconds in first_call(job):
+            yield Result("Start-up", f"{job}, {state}", 0, OURS, seconds)
+
+
+def _seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
 
 
 def serial_share():
-    """Plan for 112 threads, and time what lies outside the program on a pool of one."""
-    launches, counts = [], []
+    """Plan for 112 threads, run on one, and time what lies outside the loops."""
+    in_loops, probing, tasks = [], [], []
 
-    def timing_pool(begin, end, _, entry, frame):
-        start = time.perf_counter()
-        threads._alone(begin, end, frame)
-        launches.append(time.perf_counter() - start)
+    def timed(x, *others):
+        probing.append(_seconds(loops.moe_feed_forward, x[:0], *others))  # only takes arguments
+        in_loops.append(_seconds(loops.moe_feed_forward, x, *others) - probing[-1])
 
-    def add(program, kernel, job, tasks, waits=True):
-        counts.extend([tasks] * isinstance(job, MatmulJob))
-        real_add(program, kernel, job, tasks, waits)
+    def counted(weights, **how):
+        tasks.append(how["batch_tasks"])
+        return viewed(weights, **how)
 
-    threads._torch_pool, torch.get_num_threads = timing_pool, lambda: 112
-    stalls.MAX_REST, real_add, Program.add = 0, Program.add, add
+    torch.set_num_threads(1)
+    forward.moe_feed_forward, planning.viewed, torch.get_num_threads = timed, counted, lambda: 112
     for name, shape in layers.SHAPES.items():
+        tasks.clear()
         contender, shares = layers.MoEWorkload(shape).contender(layers.ours, 1), []
         for turn in range(60):
-            launches.clear()
-            start = time.perf_counter()
-            contender.run(turn)
-            shares.append(1 - sum(launches) / (time.perf_counter() - start))
-        yield Result(
-            "One token on 112 threads", name, 1, "serial share", value=statistics.median(shares)
-        )
-        yield Result(
-            "One token on 112 threads",
-            name,
-            1,
-            "fewest tasks in a projection",
-            value=min(counts[-3:]),
-        )
+            whole = _seconds(contender.run, turn) - probing[-1]
+            shares.append(1 - in_loops[-1] / whole)
+        for measure, value in (
+            ("serial share", statistics.median(shares)),
+            ("fewest tasks in a projection", min(tasks) * shape.chosen),
+        ):
+            yield Result("One token on 112 threads", name, 1, measure, value=value)
 
 
 def _in_step(function, turns):

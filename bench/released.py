@@ -25,10 +25,10 @@ for line in sys.stdin:
 """
 
 
-def _unpack(folder):
-    command = ["git", "-C", Path(__file__).parent.parent, "archive", COMMIT, "numbakern"]
+def unpack(commit, folder):
+    command = ["git", "-C", Path(__file__).parent.parent, "archive", commit, "numbakern"]
     if (archive := subprocess.run(command, capture_output=True)).returncode:
-        raise Skip(f"this clone lacks the commit {COMMIT}")
+        raise Skip(f"this clone lacks the commit {commit}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
@@ -36,7 +36,7 @@ def _unpack(folder):
 def prompted(name):
     """A function that takes rows of tokens, and returns once the model has chosen the next."""
     with tempfile.TemporaryDirectory() as folder:
-        _unpack(folder)
+        unpack(COMMIT, folder)
         with subprocess.Popen(
             [sys.executable, "-c", _ANSWERING, name],
             stdin=subprocess.PIPE,

@@ -63,6 +63,7 @@ SECTIONS = {
     "backends": ("threads", "backends", (), {}),
     "busy": ("threads", "busy_machine", (), {}),
     "start-up": ("processes", "start_up", (), {}),
+    "release": ("regressions", "beside_the_release", (), {}),
     "serial": ("processes", "serial_share", (), {}),
     "ranks": ("processes", "two_ranks", (), {}),
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from bench import recommenders, steps
+from bench import recommenders, regressions, steps
 from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
@@ -207,6 +207,12 @@ def thread_targets(find: Lookup) -> Iterator[Target]:
         )
 
 
+def release_targets(find: Lookup) -> Iterator[Target]:
+    cases = dict.fromkeys(r.case for r in find.results if r.suite == regressions.SUITE)
+    ratios = [find.ratio(regressions.SUITE, case, regressions.RELEASE) for case in cases]
+    yield Target(regressions.SUITE, "speed in the worst case", min(ratios, default=None), 0.97)
+
+
 def format_targets(find: Lookup) -> Iterator[Target]:
     for shape, name in product(SHAPES, MAIN_TYPES):  # either goal will do for one token
         suite = f"Formats, {shape}, 1 token"
@@ -283,6 +289,7 @@ def targets(results: list[Result]) -> list[Target]:
         step_targets,
         layer_targets,
         thread_targets,
+        release_targets,
         format_targets,
         decoder_targets,
         finetuning_targets,

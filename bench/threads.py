@@ -1,23 +1,21 @@
 """Who runs the kernels: the two backends and `numbakern.arrays`, and a machine that is busy."""
 
-import json
-import os
-import subprocess
-import sys
-import time
 from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
 import torch
 
+from bench import asked
 from numbakern import arrays
-from numbakern.optim import FusedAdamW
-from numbakern.runtime import stalls
 from numbakern.speedtest import layers, optimizers
 from numbakern.speedtest.timing import OURS, Contender, Result, race, with_numba
 
 ARRAYS = f"{OURS}.arrays"
+BUSY_WORKS = ("MoE Granite, 1 token", "AdamW, 200 x 64K")
+ROOT = Path(__file__).parent.parent
 
 
 def _adam_on_arrays(param):
@@ -44,52 +42,24 @@ def backends():
         yield from race("Backends", f"MoE {name}, 1 token", 1, entrants, 3)
 
 
-@torch.no_grad()
-def _time_when_asked():
-    """For each line of input, which names the work, print a second's worth of its times."""
-    if os.environ.get("OMP_WAIT_POLICY"):
-        stalls.MAX_REST = 0  # so that the setting alone is at work
-    layer = layers.MoEWorkload(layers.SHAPES["Granite"]).contender(layers.ours, 1).run
-    step = FusedAdamW(optimizers.parameters([1 << 16] * 200)).step
-    calls = {"MoE Granite, 1 token": layer, "AdamW, 200 x 64K": lambda _: step()}
-    for turn in range(30):
-        for call in calls.values():
-            call(turn)
-    print(json.dumps(list(calls)), flush=True)
-    for line in sys.stdin:
-        times = []
-        while sum(times) < 1:
-            start = time.perf_counter()
-            calls[line.strip()](len(times))
-            times.append(time.perf_counter() - start)
-        print(json.dumps(times), flush=True)
-
-
 def busy_machine():
     """Means, since a median would hide the calls that lose a time slice."""
-
-    def start(code, **environment):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        usual = {key: value for key, value in os.environ.items() if key != "OMP_WAIT_POLICY"}
-        child = subprocess.Popen([sys.executable, "-c", code], env=usual | environment, **pipes)
-        stack.enter_context(child)
-        stack.callback(child.kill)
-        return child
-
+    never_rest = "from numbakern.runtime import stalls; stalls.record[stalls.MAX_REST] = 0"
     with ExitStack() as stack:
-        code = "import bench.threads; bench.threads._time_when_asked()"
         children = {
-            OURS: start(code),
-            f"{OURS}, passive OpenMP": start(code, OMP_WAIT_POLICY="passive"),
+            OURS: asked.start(stack, ROOT),
+            f"{OURS}, passive OpenMP": asked.start(
+                stack, ROOT, never_rest, OMP_WAIT_POLICY="passive"
+            ),
         }
-        works, _ = (json.loads(child.stdout.readline()) for child in children.values())
+        for ask, work in product(children.values(), BUSY_WORKS):
+            ask(work, 0)
         for loops in (1, 2, 3):
-            start("while True: pass")
-            for work in works:
+            asked.keep_a_core_busy(stack)
+            for work in BUSY_WORKS:
                 times = {name: [] for name in children}
-                for name, child in list(children.items()) * 3:
-                    print(work, file=child.stdin, flush=True)
-                    times[name] += json.loads(child.stdout.readline())
+                for name, ask in list(children.items()) * 3:
+                    times[name] += ask(work, 1)
                 for name, samples in times.items():
                     note = f"median {median(samples) * 1e3:.3g} ms"
                     case = f"{work}, {loops} busy"

@@ -9,7 +9,7 @@ from numbakern.integrations import gpt_fast, transformers
 from tests.support import ROOT
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 
 
@@ -21,6 +21,20 @@ def test_samples_run(page, tmp_path, monkeypatch):
     script = tmp_path / "sample.py"
     script.write_text("\n".join(SAMPLES[page]))
     exec(compile(script.read_text(), script, "exec"), {"__name__": "sample"})
+
+
+def test_the_readmes_kernel_is_the_real_one():
+    (shown,) = re.findall(r"```py\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    source = iter((ROOT / "numbakern/moe/loops.py").read_text().splitlines())
+    lines = [line for line in shown.splitlines() if line and not line.startswith("def ")]
+    assert [line for line in lines if line not in source] == []  # in the same order
+
+
+def test_each_test_that_a_guarantee_names_exists():
+    text = (ROOT / "docs/guarantees.md").read_text()
+    named = re.findall(r"^  - `([\w/.]+)(?:::(\w+))?`", text, re.MULTILINE)
+    assert len(named) > 50
+    assert [n for n in named if n[1] not in (ROOT / "tests" / n[0]).read_text()] == []
 
 
 def test_links_lead_somewhere():

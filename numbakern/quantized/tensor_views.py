@@ -1,20 +1,17 @@
 """The views and casts of a `QuantizedWeight` that are one too. None means that it must expand."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .read_only import read_only
 
-if TYPE_CHECKING:
-    from .tensor import QuantizedWeight
-
 aten = torch.ops.aten
 
 
-def _transpose(weight: "QuantizedWeight", first: int = -2, second: int = -1) -> Tensor | None:
+def _transpose(weight: Any, first: int = -2, second: int = -1) -> Tensor | None:
     is_last_two = {first % weight.dim(), second % weight.dim()} == {
         weight.dim() - 2,
         weight.dim() - 1,
@@ -22,13 +19,11 @@ def _transpose(weight: "QuantizedWeight", first: int = -2, second: int = -1) -> 
     return weight.replace(is_transposed=not weight.is_transposed) if is_last_two else None
 
 
-def _permute(weight: "QuantizedWeight", dims: list[int]) -> Tensor | None:
+def _permute(weight: Any, dims: list[int]) -> Tensor | None:
     return _transpose(weight) if [d % len(dims) for d in dims] in ([1, 0], [0, 2, 1]) else None
 
 
-def _slice(
-    weight: "QuantizedWeight", dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
+def _slice(weight: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     part, whole = slice(start, end, step), range(weight.shape[dim])
     if whole[part] == whole:
         return weight.replace()
@@ -37,7 +32,7 @@ def _slice(
     return weight.cut(rows=part) if can_cut else None
 
 
-def _select(weight: "QuantizedWeight", dim: int, index: int) -> Tensor | None:
+def _select(weight: Any, dim: int, index: int) -> Tensor | None:
     if dim % weight.dim() or not -len(weight) <= index < len(weight):
         return None
     if weight.dim() == 3:
@@ -46,7 +41,7 @@ def _select(weight: "QuantizedWeight", dim: int, index: int) -> Tensor | None:
     return None if weight.is_transposed else read_only(weight._rows(ids))
 
 
-def _convert(weight: "QuantizedWeight", dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _convert(weight: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     dtype = dtype or weight.dtype
     is_kept = device in (None, weight.device) and dtype.is_floating_point and dtype.itemsize > 1
     return weight.replace(dtype=dtype) if is_kept else None

@@ -68,9 +68,7 @@ def random_layer(dim=128, inner=160, experts=8, chosen=2, **options):
 
 
 def expected_output(layer, x):
-    gate, x = layer.gate.weight.double(), x.reshape(-1, layer.dim)
-    if hasattr(layer.gate, "scales"):
-        gate = gate * layer.gate.scales[:, None]
+    gate, x = layer.gate.weight.double().clone(), x.reshape(-1, layer.dim)
     routes = reference.route(x, gate, layer.num_activated_experts, layer.renormalize)
     return reference.experts(x, *routes, layer.cond_ffn.tensors(), layer.cond_ffn.activation)
 

@@ -89,8 +89,7 @@ def rounded(model, config=None):
         for matrix in layout.matrices(name.rpartition(".")[2], weight):
             scales = (matrix.float().abs().amax(-1, keepdim=True) / 127.5).clamp(min=2.0**-23)
             matrix.copy_((matrix.float() / scales).round().clamp(-128, 127) * scales)
-        owner, _, key = name.rpartition(".")
-        setattr(model.get_submodule(owner), key, torch.nn.Parameter(weight))
+        model.get_parameter(name).data = weight  # so that a tied embedding follows
     return model
 
 

@@ -54,13 +54,14 @@ def flatten(experts: Experts) -> tuple[tuple[Any, ...], str]:
     tensors, formats, others = list(experts), ["int8"] * 3, []
     for i, weight in enumerate(experts[:3]):
         if isinstance(weight, QuantizedWeight):
-            if weight.is_transposed or experts[3 + i] is not None:
+            scales = experts[3 + i]
+            if weight.is_transposed or (scales is not None and scales is not weight.scales0):
                 raise ValueError(
                     f"w{i + 1} is quantised; pass it as stored, with None for its scales"
                 )
-            format, codes, scales, _ = weight.stored
-            tensors[i], tensors[3 + i], formats[i] = codes[0], scales[0], format.name
-            others += [part for part in (*codes[1:], *scales[1:]) if part is not None]
+            format, codes, own, _ = weight.stored
+            tensors[i], tensors[3 + i], formats[i] = codes[0], own[0], format.name
+            others += [part for part in (*codes[1:], *own[1:]) if part is not None]
     return (*tensors, *others), " ".join(formats)
 
 

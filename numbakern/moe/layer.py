@@ -1,15 +1,19 @@
 """`MoEFeedForward`, and the module that holds its experts."""
 
+import warnings
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..quantized.formats import FLOAT_FORMATS
 from ..quantized.linear import Int8Linear, check_size
-from ..quantized.weights import Int8Module, is_int8, quantize
+from ..quantized.module import QuantizedModule
+from ..quantized.tensor import QuantizedWeight
+from ..quantized.weights import is_int8, quantize
 from ..runtime import operators
-from ..runtime._compat import BUFFERS, MODULES, is_hooked
+from ..runtime._compat import BUFFERS, MODULES, PARAMETERS, is_hooked
 from ..runtime.tensors import is_plain
 from .activations import check_activation
 from .adapters import Adapters
@@ -17,14 +21,52 @@ from .experts import MAX_EXPERTS, Experts, check_indices, check_limits
 from .functional import apply_experts
 from .routing import Router, Routes, routing
 
+BIASES = Experts._fields[6:]
 _BLANK = (
     "this MoEFeedForward's experts hold only zeros, and are frozen, so training will not change "
     "that; fill it with load_state_dict, or make it with from_float or from_module"
 )
 
 
-class Int8Experts(Int8Module):
-    """A layer's experts in any format, as buffers named like the fields of `Experts`."""
+def _arguments(weight: Any) -> tuple[Any, Any]:
+    """A stack as `fused_experts` takes it: codes and scales, or a `QuantizedWeight` and None."""
+    if type(weight) is QuantizedWeight:
+        return (weight.codes0, weight.scales0) if weight.is_writable else (weight, None)
+    if weight is None:
+        return None, None
+    return QuantizedWeight(FLOAT_FORMATS[weight.dtype].name, weight), None  # FSDP2 expands them
+
+
+def _argument(number: int, part: str) -> Any:
+    """An attribute that is the "codes" or the "scales" among a stack's `_arguments`."""
+
+    def get(self: Any) -> Any:
+        return _arguments(self.__dict__[PARAMETERS].get(self.weight_names[number]))[
+            part == "scales"
+        ]
+
+    def put(self: Any, value: Any) -> None:
+        if value is not None and not isinstance(value, QuantizedWeight):
+            self._set_part(self.weight_names[number], **{part: value})
+        elif part == "codes":
+            self.hold(self.weight_names[number], value)
+
+    return property(get, put)
+
+
+def _warn_of_old_pickle() -> None:
+    warnings.warn(
+        "these experts come from an older pickle, and stay frozen; to train them, save the model "
+        "with save_pretrained and load that, or call dequantize()",
+        stacklevel=3,
+    )
+
+
+class Int8Experts(QuantizedModule):
+    """A layer's experts in any format, and their biases, as frozen parameters."""
+
+    weight_names = ("w1", "w2", "w3")
+    scales1, scales2, scales3 = (_argument(number, "scales") for number in range(3))
 
     def __init__(
         self,
@@ -32,17 +74,58 @@ class Int8Experts(Int8Module):
         activation: str = "silu",
         limit: float | None = None,
         activation_dtype: torch.dtype | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         check_activation(activation, limit)
         is_int8(activation_dtype)
         self.activation, self.limit, self.activation_dtype = activation, limit, activation_dtype
         self.shard: Any = None  # set by shard_experts
-        for name, tensor in zip(Experts._fields, experts, strict=True):
-            self.register_buffer(name, tensor)
+        self.fill(experts, dtype)
+
+    def fill(self, experts: Experts, dtype: torch.dtype) -> None:
+        """`dtype` is the one that the weights stand for."""
+        for name, weight, scales in zip(self.weight_names, experts[:3], experts[3:6], strict=True):
+            if weight is not None and scales is not None:
+                weight = QuantizedWeight.of_int8(weight, scales, dtype, self.activation_dtype)
+            elif isinstance(weight, QuantizedWeight):
+                weight = weight.replace(dtype=dtype, activation_dtype=self.activation_dtype)
+            self.hold(name, weight)
+        for name, bias in zip(BIASES, experts[6:], strict=True):
+            self.hold(name, bias)
+
+    def _stored_as(self) -> dict[str, tuple[str, str]]:
+        return {name: (f"w{n}", f"scales{n}") for n, name in enumerate(self.weight_names, 1)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles hold the biases as buffers."""
+        if "w1" in state[BUFFERS] and type(self) is Int8Experts:
+            state["on_thaw"] = _warn_of_old_pickle
+        super().__setstate__(state)
+        for name in BIASES:
+            if name in self.__dict__[BUFFERS]:
+                self.hold(name, self.__dict__[BUFFERS].pop(name))
 
     def tensors(self) -> Experts:
-        return Experts(*map(self.__dict__[BUFFERS].__getitem__, Experts._fields))
+        own, (first, second, third) = self.__dict__[PARAMETERS], self.weight_names
+        w1, scales1 = _arguments(own[first])
+        w2, scales2 = _arguments(own[second])
+        w3, scales3 = _arguments(own[third])
+        return Experts(
+            w1, w2, w3, scales1, scales2, scales3, own["bias1"], own["bias2"], own["bias3"]
+        )
+
+    def freeze_biases(self) -> None:
+        """The kernels give them no gradient."""
+        biases = [b for b in self.tensors()[6:] if b is not None and b.requires_grad]
+        for bias in biases:
+            bias.requires_grad_(False)
+        if biases:
+            warnings.warn(
+                "the biases of quantised experts stay frozen; to train them, call requires_grad_() "
+                "on the module of experts, which makes that float",
+                stacklevel=2,
+            )
 
     def weighted_sum(
         self, x: Tensor, indices: Tensor, weights: Tensor, adapters: Adapters | None = None
@@ -55,6 +138,8 @@ class Int8Experts(Int8Module):
         options = self.tensors(), self.activation, self.limit, self.activation_dtype
         if not is_dynamo_compiling() and self._if_blank:
             self._warn_if_blank(options[0].w2, x)
+        if options[0].bias1 is not None and torch.is_grad_enabled() and not is_dynamo_compiling():
+            self.freeze_biases()
         if self.shard is None:
             return apply_experts(x, routes, *options, x.dtype, adapters)
         if adapters:
@@ -76,7 +161,10 @@ class Int8Experts(Int8Module):
 
 
 class ConditionalFeedForward(Int8Experts):
-    """gpt-fast's `cond_ffn`."""
+    """gpt-fast's `cond_ffn`. As there, `w1` and `scales1` are the codes and scales of `weight1`."""
+
+    weight_names = ("weight1", "weight2", "weight3")
+    w1, w2, w3 = (_argument(number, "codes") for number in range(3))
 
     def forward(self, x: Tensor, expert_indices: Tensor) -> Tensor:
         """Each chosen expert's unweighted output: x [T, D] and indices [T, A] give [T, A, D]."""
@@ -214,9 +302,12 @@ class MoEFeedForward(nn.Module):
 
     def _adopt(self, number: str, codes: Tensor, scales: Tensor) -> None:
         self.cond_ffn._if_blank = ""
-        for name, tensor in ((f"w{number}", codes), (f"scales{number}", scales)):
-            tensor = tensor.detach()
-            setattr(self.cond_ffn, name, tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+        parts = (
+            t.detach() if t.stride(-1) == 1 else t.detach().contiguous() for t in (codes, scales)
+        )
+        self.cond_ffn._set_part(
+            f"weight{number}", **dict(zip(("codes", "scales"), parts, strict=True))
+        )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Take on the checkpoint's kind of gate, before torch goes on to load the children."""
@@ -226,7 +317,9 @@ class MoEFeedForward(nn.Module):
             if loaded.dtype is torch.int8 and type(old) is nn.Linear:
                 self.gate = Int8Linear(self.dim, self.num_experts, device=weight.device)
             elif loaded.is_floating_point() and type(old) is Int8Linear:
-                self.gate = _float_gate(torch.zeros_like(weight, dtype=loaded.dtype))
+                self.gate = _float_gate(
+                    torch.zeros(weight.shape, dtype=loaded.dtype, device=weight.device)
+                )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:

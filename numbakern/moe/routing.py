@@ -60,10 +60,11 @@ def routing(x: Tensor, gate: nn.Module, chosen: int, renormalize: bool) -> Route
     """A `Router` for a plain gate. Any other is called: an adapter, say, or one with a hook."""
     parameters = gate.__dict__[PARAMETERS]
     if not is_hooked(gate) and parameters.get("bias") is None:
-        if type(gate) is Int8Linear:
-            return Router(gate.weight, gate.scales, chosen, renormalize)
-        weight = parameters.get("weight") if type(gate) is nn.Linear else None
-        if weight is not None and type(weight) is not QuantizedWeight and weight.is_contiguous():
+        weight = parameters.get("weight") if type(gate) in (Int8Linear, nn.Linear) else None
+        if type(weight) is QuantizedWeight:
+            if weight.is_writable:
+                return Router(weight.codes0, weight.scales0, chosen, renormalize)
+        elif weight is not None and weight.is_contiguous():
             return Router(weight, None, chosen, renormalize)
     logits = gate(x).float()
     indices = logits.sort(dim=-1, descending=True, stable=True).indices[..., :chosen]

@@ -140,7 +140,7 @@ def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Mo
                 f"cannot feed {ranks} ranks; use fewer"
             )
     for module in modules:
-        for name, tensor in _share(module.tensors(), rank, ranks)._asdict().items():
-            setattr(module, name, tensor)
+        dtype = getattr(module, module.weight_names[0]).dtype
+        module.fill(_share(module.tensors(), rank, ranks), dtype)
         module.shard = Shard(group)
     return layer

@@ -27,6 +27,13 @@ def wrapper(
     return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
 
 
+def swap(first: Tensor, second: Tensor) -> None:
+    """`torch.utils.swap_tensors`, which would refuse any tensor that the compiler has seen."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a call of an operator would change."""
     declared = operator._schema.arguments

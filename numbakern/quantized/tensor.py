@@ -21,7 +21,19 @@ from .tensor_views import VIEWS
 from .weights import is_int8
 
 aten = torch.ops.aten
+BECOMES_FLOAT = "a quantised weight that is to be trained becomes float"
 _ORDERS = ("row_order", "column_order")
+_OPTIONAL = (*_ORDERS, "unrounded")  # tensors beside the codes and scales
+_DEFAULTS = {"is_transposed": False, "is_writable": False, **dict.fromkeys(_OPTIONAL)}
+
+
+class _BytesEach(float):
+    """An average size, whose product with a count is a whole number of bytes."""
+
+    def __mul__(self, count: Any) -> Any:
+        return round(float(self) * count) if isinstance(count, int) else float(self) * count
+
+    __rmul__ = __mul__
 
 
 def _parts(tensors: Tensor | Sequence[Tensor] | None) -> tuple[Any, ...]:
@@ -52,6 +64,11 @@ class QuantizedWeight(Tensor):
     row_order: Tensor | None
     column_order: Tensor | None
     is_transposed: bool
+    is_writable: bool  # our own int8, whose codes and scales a layer hands out as plain tensors
+    unrounded: Tensor | None  # the floats that a checkpoint kept beside the codes, for look-ups
+    codes0: Tensor
+    scales0: Tensor | None
+    on_thaw: Callable[[], None] | None = None  # its layer's answer, if it is asked to train
 
     @staticmethod
     def __new__(
@@ -76,8 +93,9 @@ class QuantizedWeight(Tensor):
         for name, order, size in zip(_ORDERS, (row_order, column_order), shape[-2:], strict=True):
             if order is not None and (len(shape) > 2 or order.sort()[0].tolist() != [*range(size)]):
                 raise ValueError(f"{name} must hold 0 to {size - 1} once each, and is for a matrix")
-        orders = {"row_order": row_order, "column_order": column_order}
-        return cls._of(stored, dtype, activation_dtype, is_transposed=False, **orders)
+        return cls._of(
+            stored, dtype, activation_dtype, row_order=row_order, column_order=column_order
+        )
 
     def __init__(self, *_: Any, **__: Any) -> None:
         """`__new__` has done it."""
@@ -86,7 +104,7 @@ class QuantizedWeight(Tensor):
     def _of(
         cls, stored: Stored, dtype: torch.dtype, activation_dtype: Any, **fields: Any
     ) -> "QuantizedWeight":
-        *experts, n, k = stored.shape
+        (*experts, n, k), fields = stored.shape, _DEFAULTS | fields
         sizes, strides = ((k, n), (1, k)) if fields["is_transposed"] else ((n, k), (k, 1))
         self = _compat.wrapper(
             cls,
@@ -103,26 +121,37 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def of_int8(
-        cls, codes: Tensor, scales: Tensor, dtype: torch.dtype, activation_dtype: Any
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        dtype: torch.dtype = torch.float32,
+        activation_dtype: torch.dtype | None = None,
     ) -> "QuantizedWeight":
-        """Of a layer's buffers, which are checked only when they are used."""
-        stored, orders = Stored(INT8, (codes,), (scales,)), dict.fromkeys(_ORDERS)
-        return cls._of(stored, dtype, activation_dtype, is_transposed=False, **orders)
+        """Of writable tensors, which are checked only when they are used."""
+        stored = Stored(INT8, (codes,), (scales,))
+        return cls._of(stored, dtype, activation_dtype, is_writable=True)
+
+    def with_int8(self, codes: Tensor, scales: Tensor) -> "QuantizedWeight":
+        """The same settings, around other values."""
+        is_same = codes is self.codes0 and scales is self.scales0
+        others = {} if is_same else dict.fromkeys(_OPTIONAL)
+        return self.replace(stored=Stored(INT8, (codes,), (scales,)), **others)
 
     def parts(self) -> dict[str, Tensor]:
         """The tensors that it is read from, by attribute. They may be views of a read-only map."""
         names = [f"{n}{i}" for n in ("codes", "scales") for i in range(len(self.stored.codes))]
-        return {name: t for name in (*names, *_ORDERS) if (t := getattr(self, name)) is not None}
+        return {name: t for name in (*names, *_OPTIONAL) if (t := getattr(self, name)) is not None}
 
     def _fields(self) -> dict[str, Any]:
-        names = ("stored", "dtype", "activation_dtype", "is_transposed", *_ORDERS)
+        names = ("stored", "dtype", "activation_dtype", *_DEFAULTS)
         return {name: getattr(self, name) for name in names}
 
     def replace(self, **changes: Any) -> "QuantizedWeight":
         """The same memory, with another `dtype` or `activation_dtype`."""
         return self._of(**self._fields() | changes)
 
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        """With `change` applied to its codes and its scales."""
         codes, scales = (
             tuple(None if part is None else change(part) for part in parts)
             for parts in (self.stored.codes, self.stored.scales)
@@ -131,11 +160,17 @@ class QuantizedWeight(Tensor):
 
     def copied(self) -> "QuantizedWeight":
         """The same weight in compact memory of its own."""
-        return self._mapped(lambda part: part.clone(memory_format=torch.contiguous_format))
+        return self.mapped(lambda part: part.clone(memory_format=torch.contiguous_format))
 
     @property
     def stored_bytes(self) -> int:
-        return sum(t.nbytes for t in (*self.stored.codes, *self.stored.scales) if t is not None)
+        return sum(part.nbytes for part in self.parts().values())
+
+    nbytes = stored_bytes  # type: ignore[assignment]
+
+    def element_size(self) -> Any:
+        """The bytes that it holds for each weight, from which libraries work out a model's size."""
+        return _BytesEach(self.stored_bytes / max(prod(self.stored.shape), 1))
 
     @property
     def granule(self) -> tuple[int, int]:
@@ -167,6 +202,7 @@ class QuantizedWeight(Tensor):
         return (
             self.row_order is None
             and self.column_order is None
+            and self.unrounded is None
             and bool(n and k)
             and not (n.start % self.granule[0] or k.start % self.granule[1])
             and not k.stop % self.stored.format.block
@@ -176,12 +212,14 @@ class QuantizedWeight(Tensor):
 
     def _expert(self, number: int) -> "QuantizedWeight":
         if len(self.stored.codes) == 1:
-            return self._mapped(lambda part: part[number])
+            return self.mapped(lambda part: part[number])
         format, codes, scales, _ = self.stored
         return self.replace(stored=Stored(format, (codes[number],), (scales[number],)))
 
     def _rows(self, ids: Tensor) -> Tensor:
         """Of the matrix as it is before any transposing."""
+        if self.unrounded is not None:
+            return functional.embedding(ids, self.unrounded).to(self.dtype)
         if self.row_order is not None:
             ids = functional.embedding(ids, self.row_order[:, None])[..., 0]
         dtype = torch.float32 if self.dtype is torch.float64 else self.dtype
@@ -211,10 +249,6 @@ class QuantizedWeight(Tensor):
         y = y if after is None else y.index_select(-1, after)
         return y if bias is None else y + bias.to(y.dtype)
 
-    codes0: Tensor
-    scales0: Tensor | None
-    on_thaw: Callable[[Any], None] | None = None  # gives its float form to the layer that made it
-
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedWeight({self.stored.format}, shape={list(self.shape)}, dtype={self.dtype})"
@@ -223,23 +257,27 @@ class QuantizedWeight(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def _become(self, other: Tensor, trains: bool) -> None:
-        torch.utils.swap_tensors(self, torch.nn.Parameter(other, trains))
+    def become(self, other: Tensor, trains: bool = False) -> None:
+        """Turn into `other` in place, so that every module and optimizer that holds it follows."""
+        new = torch.nn.Parameter(other, trains)
+        if isinstance(new, QuantizedWeight):
+            new.__dict__ = vars(self) | vars(new)  # with its layer's and other libraries' marks
+        _compat.swap(self, new)
 
     def _set_data(self, values: Tensor) -> None:
         """Only another dtype is taken, which is how some code casts a model."""
         if getattr(values, "stored", None) is not self.stored or values.shape != self.shape:
             refuse_write("assigning to .data")
         if isinstance(self, torch.nn.Parameter):
-            self._become(self.replace(dtype=values.dtype), trains=False)
+            self.become(self.replace(dtype=values.dtype))
 
     def requires_grad_(self, mode: bool = True) -> Any:
-        """A layer's weight turns into a float parameter. Any other stays frozen."""
-        if mode and ((on_thaw := self.on_thaw) or isinstance(self, torch.nn.Parameter)):
-            warnings.warn("a quantised weight that is to be trained becomes float", stacklevel=2)
-            self._become(self.dequantize().contiguous(), trains=True)
-            if on_thaw:
-                on_thaw(self)
+        """A parameter turns float, unless its layer has another answer. A view stays frozen."""
+        if mode and self.on_thaw:
+            self.on_thaw()
+        elif mode and isinstance(self, torch.nn.Parameter):
+            warnings.warn(BECOMES_FLOAT, stacklevel=2)
+            self.become(self.dequantize().contiguous(), trains=True)
         return self
 
     data = property(lambda self: self.detach(), _set_data)
@@ -250,9 +288,9 @@ class QuantizedWeight(Tensor):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """Shares the codes, so that a copy of a mapped model takes no memory."""
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(self.detach(), False) if is_parameter else self.replace()
+        """Shares codes that nothing can change, so a copy of a mapped model takes no memory."""
+        weight = self.copied() if self.is_writable else self.replace()
+        return torch.nn.Parameter(weight, False) if isinstance(self, torch.nn.Parameter) else weight
 
     def __reduce_ex__(self, _: Any) -> Any:
         fields = self.copied()._fields()  # or each view would bring its whole file
@@ -260,19 +298,18 @@ class QuantizedWeight(Tensor):
         return _rebuild, (format.name, tensors, fields, isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        settings = self.stored.format.name, self.dtype, self.activation_dtype, self.is_transposed
-        return list(self.parts()), settings
+        settings = self.stored.format.name, self.dtype, self.activation_dtype
+        return list(self.parts()), (*settings, self.is_transposed, self.is_writable)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], settings: Any, *_: Any) -> Tensor:
-        format, dtype, activation_dtype, is_transposed = settings
+        format, dtype, activation_dtype, is_transposed, is_writable = settings
         count = sum(name.startswith("codes") for name in inner)
         tensors = (tuple(inner.get(f"{n}{i}") for i in range(count)) for n in ("codes", "scales"))
-        orders = {name: inner.get(name) for name in _ORDERS}
+        flags = {"is_transposed": is_transposed, "is_writable": is_writable}
+        optional = {name: inner.get(name) for name in _OPTIONAL}
         stored = Stored(format_named(format), *tensors)  # type: ignore[arg-type]
-        return QuantizedWeight._of(
-            stored, dtype, activation_dtype, is_transposed=is_transposed, **orders
-        )
+        return QuantizedWeight._of(stored, dtype, activation_dtype, **flags, **optional)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -285,7 +322,7 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is aten.copy_.default and _are_same(*args[:2]):  # loading its own state dict
+        if func is aten.copy_.default and _are_same(*args[:2]):  # a state dict, or a broadcast
             return args[0]
         if any(isinstance(value, cls) for value in _compat.written_by(func, args, kwargs)):
             refuse_write(func)
@@ -300,8 +337,10 @@ class QuantizedWeight(Tensor):
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    if not isinstance(first, QuantizedWeight) or not isinstance(second, QuantizedWeight):
+    if not isinstance(first, QuantizedWeight) or not isinstance(second, Tensor):
         return False
+    if not isinstance(second, QuantizedWeight):
+        return first.dtype == second.dtype and torch.equal(first.dequantize(), second)
     outlines = [(w.stored.format, w.is_transposed, [*w.parts()]) for w in (first, second)]
     return outlines[0] == outlines[1] and all(
         a.dtype == b.dtype and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
@@ -311,8 +350,8 @@ def _are_same(first: Any, second: Any) -> bool:
 
 def _rebuild(format: str, tensors: Any, fields: dict[str, Any], is_parameter: bool) -> Tensor:
     """Through the constructor's checks, since `torch.load` trusts it with any file."""
-    is_transposed = fields.pop("is_transposed")
-    weight = QuantizedWeight(format, *tensors[:2], **fields).replace(is_transposed=is_transposed)
+    rest = {name: fields.pop(name) for name in (fields.keys() & _DEFAULTS.keys()) - {*_ORDERS}}
+    weight = QuantizedWeight(format, *tensors[:2], **fields).replace(**rest)
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 

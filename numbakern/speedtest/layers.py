@@ -133,14 +133,14 @@ class LinearWorkload(Workload):
             Int8Linear(channels, rows) for _ in range(-(-COLD_BYTES // (rows * channels)))
         ]
         for layer in self.layers:
-            _randomise(layer.weight, layer.scales)
+            _randomise(layer.codes, layer.scales)
 
     def _expected(self, tokens: int) -> Tensor:
         layer = self.layers[0]
-        return linear(self.inputs(tokens)[0][:3].double(), layer.weight.double()) * layer.scales
+        return linear(self.inputs(tokens)[0][:3].double(), layer.codes.double()) * layer.scales
 
     def weights_read(self, layer: Any, x: Tensor) -> list[Tensor]:
-        return [layer.weight]
+        return [layer.codes]
 
 
 def ours(layer: Any) -> Any:
@@ -149,7 +149,7 @@ def ours(layer: Any) -> Any:
 
 def ours_int8(layer: Any) -> Any:
     if isinstance(layer, Int8Linear):
-        return Int8Linear._sharing(layer.weight, layer.scales, None, torch.int8)
+        return Int8Linear._sharing(layer.codes, layer.scales, None, torch.int8)
     return MoEFeedForward.from_module(layer, activation_dtype=torch.int8)
 
 
@@ -197,6 +197,6 @@ MOE_BUILDERS: dict[str, Callable[[Any], Forward]] = {
 LINEAR_BUILDERS: dict[str, Callable[[Any], Forward]] = {
     OURS: ours,
     OURS_INT8: ours_int8,
-    "torch int8pack": lambda layer: int8pack(layer.weight, layer.scales),
-    "torch fp32": lambda layer: floats(torch.float32, layer.weight, layer.scales),
+    "torch int8pack": lambda layer: int8pack(layer.codes, layer.scales),
+    "torch fp32": lambda layer: floats(torch.float32, layer.codes, layer.scales),
 }

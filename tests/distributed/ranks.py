@@ -269,7 +269,8 @@ def check_sharded_experts():
     layer.load_state_dict(torch.load(path, mmap=True), assign=True)
     assert shard_experts(layer, dist.group.WORLD) is layer
     held = [
-        sum(t.untyped_storage().nbytes() for t in m.cond_ffn.buffers()) for m in (layer, original)
+        sum(t.untyped_storage().nbytes() for t in m.cond_ffn.state_dict().values())
+        for m in (layer, original)
     ]
     assert held[0] <= 1.1 * held[1] / RANKS
     assert worst_error(layer(x), expected_output(original, x)) < 1e-5
@@ -283,6 +284,14 @@ def check_sharded_experts():
     )
     with pytest.raises(ValueError, match="already sharded"):
         shard_experts(layer)
+
+
+def check_data_parallel_int8_layers():
+    torch.manual_seed(0)
+    layer, x = random_layer(), torch.randn(5, 128)
+    expected = torch.autograd.grad(layer(x).sum(), layer.gate.weight)[0]
+    torch.nn.parallel.DistributedDataParallel(layer)(x).sum().backward()
+    assert_close(layer.gate.weight.grad, expected)
 
 
 def check_a_sharded_model_with_biases():

@@ -16,7 +16,6 @@ def pair(form, folder, family="llama", **changes):
     if form == "int8":
         model = tiny_model(family) if family == "gpt2" else original(family, **changes)
         twin = rounded(model)
-        twin.tie_weights()
         return quantize_model(model), twin
     if not (path := folder / "model.gguf").exists():
         tiny_gguf(path, family, "Q8_0", **changes)

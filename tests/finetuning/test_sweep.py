@@ -29,12 +29,10 @@ def test_training_saving_and_merging(name, is_tied, form, tmp_path):
         return pair(form, tmp_path, **changes)
 
     ours, theirs = map(RECIPES[name], build())
-    # The float model's head is then the embedding itself, and ours a rounded copy.
-    bound = ROUNDING if is_tied and form == "int8" else CLOSE
     assert trainable(ours) == trainable(theirs)
-    assert losses(ours) == pytest.approx(losses(theirs), abs=bound / 5)
+    assert losses(ours) == pytest.approx(losses(theirs), abs=CLOSE / 5)
     expected = logits(theirs.eval())
-    assert error(logits(ours.eval()), expected) < bound
+    assert error(logits(ours.eval()), expected) < CLOSE
     if name not in NOT_IN_THE_FILE:
         ours.save_pretrained(tmp_path / "adapter")
         for base in build():
@@ -43,7 +41,7 @@ def test_training_saving_and_merging(name, is_tied, form, tmp_path):
             again = peft.PeftModel.from_pretrained(
                 base, tmp_path / "adapter", strict_adapter_check="error"
             )
-            assert error(logits(again), expected) < bound
+            assert error(logits(again), expected) < CLOSE
     if name not in NOT_MERGED:
         if is_tied and name == "both ends":  # PEFT adds to the shared weight twice
             expected = logits(theirs.merge_and_unload())

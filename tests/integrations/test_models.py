@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 import numbakern
 from numbakern import QuantizedWeight
 from numbakern.integrations.gguf import read, reference_model
-from numbakern.integrations.transformers import Int8Config, pretrained, quantize_model
+from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.integrations.transformers.assembly import assemble
 from tests.safetensors_files.publishers import publish
 from tests.support import run_python, worst_error
@@ -226,19 +226,22 @@ def test_a_saved_model_never_opens_with_random_weights(model, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt2"])
-def test_version_1_stays_and_is_mapped_if_it_exceeds_memory(family, tmp_path, monkeypatch):
+def test_version_1_stays_and_is_mapped_with_writable_codes(family, tmp_path):
     model = quantize_model(tiny_model(family), Int8Config(activation_dtype=torch.int16))
     model.save_pretrained(tmp_path)
     assert (
         json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format_version"]
         == 1
     )
-    assert stored(numbakern.load(tmp_path)[0]) == stored(model)
-    monkeypatch.setattr(pretrained, "memory_bytes", lambda: 1)
     mapped = numbakern.load(tmp_path)[0]
-    assert " r--s " in map_of(mapped.lm_head.weight)
+    assert stored(mapped) == stored(model)
+    assert " rw-p " in map_of(mapped.lm_head.weight)
+    assert "model.safetensors" in map_of(mapped.lm_head.weight)
     tokens = TOKENS % model.config.vocab_size
-    assert worst_error(mapped(tokens).logits, model(tokens).logits) < BOUND
+    assert torch.equal(mapped(tokens).logits, model(tokens).logits)
+    mapped.lm_head.codes.zero_()
+    assert not mapped(tokens).logits.any()
+    assert stored(numbakern.load(tmp_path)[0]) == stored(model)
 
 
 def test_assembling_uses_every_tensor_and_fills_every_weight():

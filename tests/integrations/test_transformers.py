@@ -59,22 +59,9 @@ def test_saved_codes_are_memory_mapped(saved):
         if str(saved) in line
     ]
     ranges = [range(*(int(end, 16) for end in line[0].split("-"))) for line in maps]
-    codes = [tensor for tensor in model.buffers() if tensor.dtype is torch.int8]
+    codes = [tensor for tensor in model.state_dict().values() if tensor.dtype is torch.int8]
     assert len(codes) == 15
     assert all(any(tensor.data_ptr() in mapped for mapped in ranges) for tensor in codes)
-
-
-def test_a_tied_head_gets_an_int8_copy_and_stays_untied(saved):
-    model = load(saved)
-    before = outputs(model)
-    model.tie_weights()
-    assert isinstance(model.lm_head, Int8Linear)
-    assert model.get_input_embeddings().weight.dtype is model.dtype is torch.bfloat16
-    assert torch.equal(outputs(model), before)
-    kept = quantize_model(
-        tiny_model("llama", tie_word_embeddings=True), modules_to_not_convert=["lm_head"]
-    )
-    assert kept.lm_head.weight is kept.get_input_embeddings().weight
 
 
 def test_loading_without_numbakern_raises(saved):
@@ -242,8 +229,7 @@ def test_an_unsupported_transformers_is_named(version):
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_count_and_dequantize_give_the_float_model(model_type, tied, tmp_path):
     model, routing = tiny_model(model_type, tie_word_embeddings=tied), {}
-    config = Int8Config(modules_to_not_convert=["lm_head"] * tied)
-    count, expected = model.num_parameters(), outputs(rounded(model, config), routing)
+    count, expected = model.num_parameters(), outputs(rounded(model), routing)
     quantize_model(model).save_pretrained(tmp_path / "int8")
     for ours in (model, load(tmp_path / "int8")):
         assert ours.num_parameters() == count > 3 * ours.num_parameters(only_trainable=True)

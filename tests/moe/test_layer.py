@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from numbakern import Int8Linear
+from numbakern import Int8Linear, QuantizedWeight
 from numbakern.moe import MoEFeedForward, reference
 from numbakern.optim import FusedAdamW
 from tests.support import BOUNDS, expected_output, random_layer, run_python, worst_error
@@ -224,3 +224,26 @@ def test_a_layer_that_was_never_filled_says_so_once(empty, recwarn):
     filled.load_state_dict({key: value + 1 for key, value in layer.state_dict().items()})
     filled(x)
     assert not recwarn.list
+
+
+def test_every_int8_weight_is_a_frozen_parameter_over_its_codes_and_scales():
+    layer = random_layer()
+    layer.gate = Int8Linear.from_float(layer.gate)
+    held, state = layer.requires_grad_().cond_ffn, layer.state_dict()
+    assert not [*layer.buffers()]
+    assert [(type(p), p.requires_grad) for p in layer.parameters()] == [
+        (QuantizedWeight, False)
+    ] * 4
+    assert torch.equal(held.weight2.dequantize(), held.w2 * held.scales2[..., None])
+    assert torch.equal(state["gate.weight"], layer.gate.codes)
+    assert sum(p.numel() * p.element_size() for p in layer.parameters()) == sum(
+        tensor.nbytes for tensor in state.values()
+    )
+
+
+def test_a_layer_that_was_compiled_moves_to_meta_and_back():
+    layer, x = random_layer(), torch.randn(3, 128)
+    state, expected = copy.deepcopy(layer.state_dict()), layer(x)
+    torch.compile(layer, backend="eager")(x)
+    layer.to("meta").to_empty(device="cpu").load_state_dict(state)
+    assert torch.equal(layer(x), expected)

@@ -51,7 +51,7 @@ def test_compiled_gradients(model):
     x = torch.randn(6, 24, requires_grad=True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     grads = [
-        torch.autograd.grad(m(x).square().sum(), (x, *model.parameters()))
+        torch.autograd.grad(m(x).square().sum(), (x, model[0].bias, model[1].gate.weight))
         for m in (compiled, model)
     ]
     torch.testing.assert_close(*grads)

@@ -57,7 +57,7 @@ def test_tiny_scales_survive_casts_and_copies(change):
 
 def test_first_and_second_derivatives_are_right():
     layer = Int8Linear.from_float(torch.nn.Linear(40, 24))
-    weight, x = layer.weight * layer.scales[:, None], torch.randn(5, 40, requires_grad=True)
+    weight, x = layer.codes * layer.scales[:, None], torch.randn(5, 40, requires_grad=True)
     results = []
     for y in (layer(x), x @ weight.T + layer.bias):
         first = torch.autograd.grad(y.square().sum(), (x, layer.bias), create_graph=True)

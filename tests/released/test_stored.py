@@ -2,18 +2,21 @@
 
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import numbakern.integrations.transformers
-from numbakern import Int8Linear
+from numbakern import Int8Linear, QuantizedWeight
 from numbakern.moe import MoEFeedForward
-from tests.released import write, write_2
+from tests.released import write, write_2, write_3
 from tests.tiny_models import TOKENS, distance
 
 VERSION_1, VERSION_2 = (Path(__file__).with_name(commit) for commit in ("2a56b0e", "ad74eb8"))
+WITH_BUFFERS = Path(__file__).with_name("8de2c02")
 
 
 def continued(folder, name, is_pickle):
@@ -77,3 +80,58 @@ def test_a_checkpoint_of_version_2_opens(name):
     # 16-bit activations err by about 2**-15 in each product, and a wrong weight by far more.
     expected = torch.load(VERSION_2 / f"{name}-logits.pt")
     assert distance(model(TOKENS[:1, :4]).logits.detach(), expected) < 5e-4
+
+
+@pytest.mark.parametrize("name", ["linear", "moe", "head", "conv1d", "experts", "formats"])
+def test_a_pickled_layer_that_held_buffers_opens_with_parameters(name):
+    layer, state, x, y = torch.load(WITH_BUFFERS / "layer-pickles.pt", weights_only=False)[name]
+    assert_close(write_3.run(layer, x), y)
+    assert {k: v.tolist() for k, v in layer.state_dict().items()} == {
+        k: v.tolist() for k, v in state.items()
+    }
+    assert not [*layer.buffers()]
+    assert all(
+        isinstance(p, QuantizedWeight) for n, p in layer.named_parameters() if "bias" not in n
+    )
+    if name in ("linear", "head", "conv1d"):
+        product = x @ (layer.weight if name == "conv1d" else layer.weight.T)
+        assert_close(product + (0 if layer.bias is None else layer.bias), y)
+
+
+def from_the_state_dict(folder):
+    model = write_3.tied("gpt_oss", **write_3.EXPERTS)
+    model.load_state_dict(torch.load(WITH_BUFFERS / "tied-logits.pt")["state_dict"])
+    return model
+
+
+def through_accelerate(folder):
+    model = write_3.tied("gpt_oss", **write_3.EXPERTS)
+    state = torch.load(WITH_BUFFERS / "tied-logits.pt")["state_dict"]
+    for name in sorted(state):  # as load_checkpoint_in_model does with a device_map
+        accelerate.utils.modeling.set_module_tensor_to_device(model, name, "cpu", state[name])
+    return model
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        AutoModelForCausalLM.from_pretrained,
+        lambda f: numbakern.load(f)[0],
+        from_the_state_dict,
+        through_accelerate,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:a quantised weight")
+def test_a_head_that_was_stored_as_a_copy_is_tied_and_loses_no_bit(opening, tmp_path):
+    stored, model = torch.load(WITH_BUFFERS / "tied-logits.pt"), opening(WITH_BUFFERS / "tied")
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    for mode in (torch.enable_grad, torch.no_grad):  # the modules, and the native decoder
+        with mode():
+            assert_close(model(stored["ids"]).logits, stored["logits"])
+    model.save_pretrained(tmp_path)
+    files = (
+        load_file(folder / "model.safetensors") for folder in (tmp_path, WITH_BUFFERS / "tied")
+    )
+    assert_close(*files, rtol=0, atol=0)
+    model.get_input_embeddings().requires_grad_()
+    assert torch.equal(model.lm_head.weight, stored["state_dict"]["model.embed_tokens.weight"])

@@ -60,9 +60,8 @@ def _check_modules(model: Any) -> None:
 
 def _linear(module: Any, rows: slice = slice(None)) -> Linear:
     weight = module.weight.detach()[rows]
-    if type(module) is Int8Linear:
-        scales, rounding = module.scales[rows], module.activation_dtype
-        weight = QuantizedWeight("int8", weight, scales, activation_dtype=rounding)
+    if type(module) is Int8Linear and isinstance(weight, QuantizedWeight):
+        weight = weight.replace(activation_dtype=module.activation_dtype)
     return Linear(weight, None if module.bias is None else module.bias.detach()[rows])
 
 
@@ -88,10 +87,10 @@ def _mixture(module: Any) -> Mixture:
     held = module.cond_ffn
     if held.shard is not None:
         raise Unsupported("the experts are sharded")
-    w, rounding = held.tensors(), held.activation_dtype
+    weights = (getattr(held, name) for name in held.weight_names)
     gate, down, up = (
-        Linear(QuantizedWeight("int8", w[i], w[3 + i], activation_dtype=rounding), w[6 + i])
-        for i in range(3)
+        Linear(weight.replace(activation_dtype=held.activation_dtype), bias)
+        for weight, bias in zip(weights, held.tensors()[6:], strict=True)
     )
     experts = FeedForward(gate, up, down, held.activation, held.limit)
     return Mixture(_linear(module.gate), experts, module.num_activated_experts, module.renormalize)

@@ -1,6 +1,7 @@
 """A Mixtral's `forward`: the native decoder where it is faithful, and otherwise the model's own."""
 
 import inspect
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ...decoder import Decoder, is_enabled
 from ...decoder.cache import FixedLayer
+from ...decoder.description import tensors_in
 from ...runtime.fingerprints import fingerprinter
 from ...runtime.tensors import is_plain
 from ..native import State, Unsupported, Watch, check_unobserved, is_installed, replace_forward
@@ -19,11 +21,16 @@ from .probe import probe
 _ARGUMENTS = ("idx", "input_pos")
 
 
+def _plain_tensors(model: Any) -> Iterator[Tensor]:
+    for tensor in chain(model.parameters(), model.buffers()):
+        yield from tensors_in(tensor)
+
+
 class _Watch(Watch):
     """Also the user's code, and where tensors lie, since the description holds views of them."""
 
     def __init__(self, model: Any) -> None:
-        self.code, self.tensors = Code(own_classes(model)), (*model.parameters(), *model.buffers())
+        self.code, self.tensors = Code(own_classes(model)), tuple(_plain_tensors(model))
         super().__init__(model)
 
     def _look(self) -> tuple[Any, ...]:
@@ -75,7 +82,7 @@ def _first_position(positions: Tensor, mask: Tensor) -> int:
 
 
 def _has_trainable_tensors(model: Any) -> bool:
-    tensors = chain(model.parameters(), model.buffers(), [model.freqs_cis])
+    tensors = chain(_plain_tensors(model), [model.freqs_cis])
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 

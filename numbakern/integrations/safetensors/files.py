@@ -1,12 +1,13 @@
-"""A folder's safetensors files, as views of read-only maps.
+"""A folder's safetensors files, as views of memory maps.
 
 A file is [length of the header: 8 bytes][header: JSON][the tensors' bytes]. `safetensors.safe_open`
-maps it copy-on-write, which the system refuses for a file larger than memory.
+reserves memory for a copy, which the system refuses for a file larger than memory.
 """
 
 import json
 import mmap
 import os
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch import Tensor
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000  # the format's own limit on a header
 MAX_DIMENSIONS = 8
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
 _DTYPES = {
     "BOOL": torch.bool,
     "F8_E4M3": torch.float8_e4m3fn,
@@ -119,7 +121,13 @@ def _views(memory: mmap.mmap, start: int, entries: list[_Entry]) -> dict[str, Te
     return {entry.name: view(entry) for entry in entries}
 
 
-def _mapped_file(path: Path) -> dict[str, Tensor]:
+def _map(descriptor: int, is_writable: bool) -> mmap.mmap:
+    if is_writable and sys.platform == "linux":
+        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ)
+
+
+def _mapped_file(path: Path, is_writable: bool) -> dict[str, Tensor]:
     with path.open("rb") as file, blaming(path):
         size, prefix = os.fstat(file.fileno()).st_size, file.read(8)
         length = int.from_bytes(prefix, "little")
@@ -133,10 +141,10 @@ def _mapped_file(path: Path) -> dict[str, Tensor]:
         header.pop("__metadata__", None)
         entries = [_entry(*item) for item in header.items()]
         _check_places(entries, size - start)
-        return _views(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), start, entries)
+        return _views(_map(file.fileno(), is_writable), start, entries)
 
 
-def _mapped_shards(index: Path) -> dict[str, Tensor]:
+def _mapped_shards(index: Path, is_writable: bool) -> dict[str, Tensor]:
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise ValueError(f"{index}: weight_map must give a file's name for each tensor")
@@ -146,7 +154,7 @@ def _mapped_shards(index: Path) -> dict[str, Tensor]:
             raise ValueError(f"{index}: {shard} is not the name of a file beside it")
         if not (path := index.with_name(shard)).is_file():
             raise FileNotFoundError(f"{path} is missing, but {INDEX} names it; download it")
-        found = _mapped_file(path)
+        found = _mapped_file(path, is_writable)
         if twice := found.keys() & tensors.keys():
             raise ValueError(f"{path}: {min(twice)} is also in another shard")
         tensors |= found
@@ -156,14 +164,15 @@ def _mapped_shards(index: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def mapped(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
+def mapped(folder: str | os.PathLike[str], is_writable: bool = False) -> dict[str, Tensor]:
     """Every tensor of a model's folder. Writing to one kills the process, so copy it first.
 
+    With `is_writable`, a write goes to a private copy of its page, and the file stays as it is.
     Raises ValueError for a damaged file, and FileNotFoundError for a missing one.
     """
     # In transformers' order: saving one file over a sharded model leaves its index behind.
     if (single := Path(folder, SINGLE)).is_file():
-        return _mapped_file(single)
+        return _mapped_file(single, is_writable)
     if (index := Path(folder, INDEX)).is_file():
-        return _mapped_shards(index)
+        return _mapped_shards(index, is_writable)
     raise FileNotFoundError(f"{folder} has neither {SINGLE} nor {INDEX}")

@@ -155,14 +155,10 @@ def within_adapters(module: Any) -> Any:
 
 
 def retie(model: Any, ties: Iterable[Tie]) -> None:
-    """`tie_weights` cannot see into PEFT's layers. A head with a merged adapter stays apart."""
+    """Put entries back into the tables that `untie` took them from."""
     for tie in ties:
         module = model.get_submodule(tie.module)
-        (target, _, key), (source, _, name) = tie.target.rpartition("."), tie.source.rpartition(".")
-        if not getattr(head := module.get_submodule(target), "merged", False):
-            setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
-            weight = getattr(within_adapters(module.get_submodule(source)), name)
-            setattr(within_adapters(head), key, weight)
+        setattr(module, tie.table, getattr(module, tie.table) | {tie.target: tie.source})
 
 
 def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bool:

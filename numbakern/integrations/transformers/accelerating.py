@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...moe.layer import Int8Experts
+from ...quantized.module import QuantizedModule
 from ...quantized.tensor import QuantizedWeight
-from ...quantized.weights import Int8Module
-from . import _compat
+from . import _compat, ties
 
 
 def _is_beyond_safetensors(tensors: Iterable[Any]) -> bool:
@@ -37,7 +38,7 @@ def _pickling_model(own: Any) -> Any:
     @wraps(own)
     def save_model(self: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_safe = args[2] if len(args) > 2 else kwargs.get("safe_serialization", True)
-        if is_safe and _is_beyond_safetensors((*model.parameters(), *model.buffers())):
+        if is_safe and _is_beyond_safetensors(model.state_dict().values()):
             warnings.warn(
                 "safetensors cannot hold this model's quantised weights as they are, so save_model "
                 "writes pytorch_model.bin; for safetensors, call save_pretrained",
@@ -49,15 +50,33 @@ def _pickling_model(own: Any) -> Any:
     return save_model
 
 
+def _owner(module: Any, path: str) -> Any:
+    """None for a wrong path, which accelerate will name."""
+    try:
+        return module.get_submodule(path)
+    except AttributeError:
+        return None
+
+
 def _loading_in_place(own: Any) -> Any:
     """`load_checkpoint_in_model` would call the weight's class as it does `Parameter`."""
 
     @wraps(own)
-    def set_tensor(module: Any, name: str, device: Any, value: Any = None, **kwargs: Any) -> Any:
-        if not isinstance(value, QuantizedWeight):
-            return own(module, name, device, value, **kwargs)
-        owner, _, key = name.rpartition(".")
-        getattr(module.get_submodule(owner), key).copy_(value)  # which takes only its own values
+    def set_tensor(
+        module: Any, tensor_name: str, device: Any, value: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        path, _, key = tensor_name.rpartition(".")
+        owner = _owner(module, path) if value is not None else None
+        if isinstance(owner, QuantizedModule) and key in owner.plain_tensors():
+            owner.load_state_dict({key: value}, strict=False)
+        elif isinstance(weight := getattr(owner, key, None), QuantizedWeight):
+            both = ties.joined(weight, value) if weight.is_writable else None
+            if both is None:
+                weight.copy_(value)  # which takes only its own values
+            else:
+                weight.become(both)
+        else:
+            return own(module, tensor_name, device, value, *args, **kwargs)
 
     return set_tensor
 
@@ -68,9 +87,9 @@ def _moving_floats(own: Any) -> Any:
     @wraps(own)
     def named_tensors(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in own(module, *args, **kwargs):
-            is_ours = isinstance(module.get_submodule(name.rpartition(".")[0]), Int8Module)
-            is_codes = is_ours and not isinstance(tensor, nn.Parameter)
-            if not is_codes and not isinstance(tensor, QuantizedWeight):
+            # The experts' holder is never called, so no hook would bring its biases back.
+            is_held = isinstance(_owner(module, name.rpartition(".")[0]), Int8Experts)
+            if not is_held and not isinstance(tensor, QuantizedWeight):
                 yield name, tensor
 
     return named_tensors

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from ...moe.experts import Experts
 from . import _compat, completeness, native
 from .config import METHOD, Int8Config
+from .deferred import under_own_names
 from .placing import Weight, place
 from .quantizer import Int8Quantizer
 
@@ -38,23 +39,33 @@ def assemble(
     *,
     dtype: torch.dtype,
     activation_dtype: torch.dtype | None = None,
+    saved: Int8Config | None = None,
 ) -> PreTrainedModel:
     """The causal language model that `config` describes, in `dtype` around its weights.
 
     `tensors` has a `QuantizedWeight`, or a plain tensor to copy, for each parameter and persistent
     buffer, and an `Experts` for each module of experts. A tied head needs no entry. Raises
     ValueError for a tensor that is missing, left over or of the wrong shape.
+
+    `saved` is the config of a checkpoint of ours, which another class may have written. If it is of
+    version 1, the tensors must be writable.
     """
-    activation_dtype = activation_dtype or _asked_for(tensors)
-    quantizer = Int8Quantizer(Int8Config(activation_dtype=activation_dtype), pre_quantized=True)
-    model = _empty_model(config, dtype)
-    place(model, tensors, activation_dtype)
+    config_of_ours = copy.deepcopy(saved) or Int8Config()
+    config_of_ours.activation_dtype = activation_dtype = activation_dtype or _asked_for(tensors)
+    if saved is None:
+        config_of_ours.format_version = 2
+    quantizer, model = (
+        Int8Quantizer(config_of_ours, pre_quantized=True),
+        _empty_model(config, dtype),
+    )
+    if saved is not None:
+        tensors = under_own_names(model, tensors, [])
+    place(model, tensors, activation_dtype, is_writable=config_of_ours.format_version == 1)
     state = model.state_dict(keep_vars=True)
     completeness.refuse_missing([name for name, tensor in state.items() if tensor.is_meta])
     if generation_config is not None:
         model.generation_config = copy.deepcopy(generation_config)
     _compat.save_names_as_they_are(model)
-    quantizer.quantization_config.format_version = 2
     model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, quantizer
     model.config.quantization_config = quantizer.quantization_config
     native.install(model)

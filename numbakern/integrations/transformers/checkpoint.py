@@ -11,11 +11,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from ...moe.layer import Int8Experts
+from ...quantized.linear import Dense
 from ...quantized.tensor import QuantizedWeight
 from . import _compat
 from .config import already_quantised
 from .experts import holds_experts
-from .linear import Int8Dense
 from .selection import DENSE, Selection, recipe_for
 
 _OURS = re.compile(r"(.*)\.(codes|int8\.w\d)$")
@@ -126,22 +126,22 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
     Without numbakern, transformers would only warn of missing weights, and fill them at random.
     A weight of the wrong shape makes it raise.
     """
-    keys = []
+    values, seen = {}, set()
     for name, module in model.named_modules():
-        if isinstance(module, Int8Dense):
-            keys.append(f"{name}.weight")
-        elif isinstance(module, Int8Experts):
+        if isinstance(module, Int8Experts):
             if module.shard:
                 raise RuntimeError(
                     "this rank holds only a slice of the experts; save before sharding"
                 )
-            keys.append(f"{name.removesuffix('.int8')}.down_proj")
-    # Each counts its weight's orders, so that the loss of one is noticed.
-    values = dict.fromkeys(keys, 0) | {
-        name: count_orders(param)
-        for name, param in model.named_parameters()
-        if isinstance(param, QuantizedWeight)
-    }
+            values[f"{name.removesuffix('.int8')}.down_proj"] = 0
+            continue
+        for key, weight in module.named_parameters(name, recurse=False):
+            if not isinstance(weight, QuantizedWeight):
+                continue
+            # Version 1 stores an embedding in float, and version 2 nothing for a tied head.
+            if isinstance(module, Dense) if weight.is_writable else weight not in seen:
+                values[key] = count_orders(weight)  # so that the loss of one is noticed
+            seen.add(weight)
     return {key: torch.tensor([n], dtype=torch.int8, device="cpu") for key, n in values.items()}
 
 

@@ -24,7 +24,7 @@ class Int8Config(QuantizationConfigMixin):
             whole parts of a path, and `*` any one part: "lm_head", "layers.0", "layers.*.mlp".
     """
 
-    format_version = 1  # 2 for a model that holds `QuantizedWeight`s
+    format_version = 1  # 2 for a model that was read in place from others' formats
 
     def __init__(
         self,

@@ -1,56 +1,54 @@
-"""Format 2 in `from_pretrained`, which loads the float tensors while the others are kept aside."""
+"""A checkpoint of ours in `from_pretrained`, which must not allocate the float weights."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...moe.experts import Experts
 from ...quantized.tensor import QuantizedWeight
 from . import _compat, checkpoint, formats
+from .experts import Recipe
 from .placing import Weight, place
+from .selection import Layout, Selection
 
 
-def _stored_weights(
-    model: Any, folder: Path, key_mapping: list[Any]
-) -> tuple[dict[str, Weight], set[str]]:
-    """Under the model's names, and the names of the float ones.
-
-    Another class than the saved one may have no use for some.
-    """
-    from ..safetensors.files import mapped  # that package builds on this one
-
+def under_own_names(
+    model: Any, weights: Mapping[str, Weight], key_mapping: list[Any]
+) -> dict[str, Weight]:
+    """Another class than the saved one may name them otherwise, and have no use for some."""
     by_parameter = {
         f"{name}.down_proj" if isinstance(weight, Experts) else name: weight
-        for name, weight in formats.gathered(mapped(folder)).items()
+        for name, weight in weights.items()
     }
-    known, found = (
-        model.state_dict().keys(),
-        checkpoint.as_in_model(model, by_parameter, key_mapping)[0],
-    )
-    floats = {name for name, w in found.items() if not isinstance(w, Experts | QuantizedWeight)}
-    stored = {
-        name.removesuffix(".down_proj"): weight
-        for name, weight in found.items()
-        if name not in floats and (name in known or checkpoint.is_saved_class(model))
+    known, is_whole = model.state_dict().keys(), checkpoint.is_saved_class(model)
+    return {
+        name.removesuffix(".down_proj") if isinstance(weight, Experts) else name: weight
+        for name, weight in checkpoint.as_in_model(model, by_parameter, key_mapping)[0].items()
+        if name in known or is_whole
     }
-    return stored, floats
 
 
 class Deferred:
-    """Hides the parameters that stored weights will replace, so that nothing allocates them."""
+    """Hides the parameters that quantised weights will replace, so that nothing allocates them.
 
-    def __init__(self, model: Any, folder: Path, key_mapping: list[Any]) -> None:
-        self.weights, floats = _stored_weights(model, folder, key_mapping)
-        tied = {k for k, v in model.all_tied_weights_keys.items() if {k, v} & self.weights.keys()}
-        for name in tied & floats:  # a head that has been trained apart from its embedding
+    `names` are those of the weights, or of their module for experts.
+    """
+
+    is_writable = False
+
+    def __init__(self, model: Any, names: Iterable[str], floats: Iterable[str] = ()) -> None:
+        names = set(names)
+        tied = {k for k, v in model.all_tied_weights_keys.items() if {k, v} & names}
+        for name in tied.intersection(floats):  # a head that was trained apart from its embedding
             _compat.untie(model, name)
-        tied -= floats
+        tied.difference_update(floats)
         self.hidden: dict[str, nn.Parameter] = {
             name: parameter
             for name, parameter in model.named_parameters(remove_duplicate=False)
-            if name in tied or {name, name.rpartition(".")[0]} & self.weights.keys()
+            if name in tied or {name, name.rpartition(".")[0]} & names
         }
         self.ties = [tie for name in tied for tie in _compat.untie(model, name)]
         for name, parameter in self.hidden.items():
@@ -58,12 +56,70 @@ class Deferred:
             delattr(module := model.get_submodule(owner), key)
             setattr(module, key, torch.empty_like(parameter))  # on meta, for the initialiser
         checkpoint.expect(model, self.hidden)
-        _compat.ignore_unexpected(model, formats.PART.pattern + "$")
-        _compat.ignore_unexpected(model, formats.OF_EXPERTS.pattern + "$")
+
+    def take(self, model: Any) -> Mapping[str, Weight]:
+        raise NotImplementedError
 
     def finish(self, model: Any, activation_dtype: torch.dtype | None) -> None:
+        weights = self.take(model)
         for name, parameter in self.hidden.items():
             owner, _, key = name.rpartition(".")
             setattr(model.get_submodule(owner), key, parameter)
         _compat.retie(model, self.ties)
-        place(model, self.weights, activation_dtype)
+        place(model, weights, activation_dtype, self.is_writable)
+
+
+def _places(module: Any, layout: Layout) -> dict[str, Tensor]:
+    """Its tensors in version 1, on the meta device."""
+    places = {}
+    for key in layout.keys:
+        numbers = ("2" if key == "down_proj" else "13") if isinstance(layout, Recipe) else [""]
+        for n, like in zip(numbers, layout.matrices(key, getattr(module, key)), strict=False):
+            places[f"w{n}" if n else "codes"] = like.new_empty(like.shape, dtype=torch.int8)
+            for name in ("scales", "bias") if n and module.has_bias else ("scales",):
+                places[name + n] = like.new_empty(like.shape[:-1], dtype=torch.float32)
+    return places
+
+
+class Version1(Deferred):
+    """transformers loads the codes and scales into buffers, from files or from a state dict."""
+
+    is_writable = True
+
+    def __init__(self, model: Any, selection: Selection) -> None:
+        self.keys: dict[str, list[str]] = {}  # of the buffers, by their module
+        names = []
+        for name, layout in selection.items():
+            places = _places(module := model.get_submodule(name), layout)
+            names.append(name if isinstance(layout, Recipe) else f"{name}.weight")
+            if isinstance(layout, Recipe):
+                module.add_module("int8", module := nn.Module())
+                name = f"{name}.int8"
+            for key, tensor in places.items():
+                module.register_buffer(key, tensor)
+            self.keys[name] = list(places)
+        super().__init__(model, names)
+
+    def take(self, model: Any) -> Mapping[str, Weight]:
+        tensors = {}
+        for name, keys in self.keys.items():
+            for key in keys:
+                tensors[f"{name}.{key}"] = getattr(module := model.get_submodule(name), key)
+                delattr(module, key)
+        return formats.gathered(tensors)
+
+
+class Version2(Deferred):
+    """Its quantised weights are read in place, and transformers never sees them."""
+
+    def __init__(self, model: Any, folder: Path, key_mapping: list[Any]) -> None:
+        from ..safetensors.files import mapped  # that package builds on this one
+
+        found = under_own_names(model, formats.gathered(mapped(folder)), key_mapping)
+        self.weights = {k: v for k, v in found.items() if isinstance(v, Experts | QuantizedWeight)}
+        super().__init__(model, self.weights, found.keys() - self.weights.keys())
+        _compat.ignore_unexpected(model, formats.PART.pattern + "$")
+        _compat.ignore_unexpected(model, formats.OF_EXPERTS.pattern + "$")
+
+    def take(self, model: Any) -> Mapping[str, Weight]:
+        return self.weights

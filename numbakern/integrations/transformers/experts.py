@@ -1,5 +1,6 @@
 """transformers' experts modules: recognising what one computes, and running it on our kernels."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,9 +14,13 @@ from ...moe.activations import ACTIVATIONS
 from ...moe.adapters import Adapters
 from ...moe.experts import Experts
 from ...moe.layer import Int8Experts
-from ...quantized.tensor import QuantizedWeight
+from ...quantized import _compat as tensors
+from ...quantized.module import stay_frozen
+from ...quantized.tensor import BECOMES_FLOAT
+from ...runtime._compat import MODULES, PARAMETERS
 from . import _compat
 from .config import METHOD
+from .weak import WeakCall
 
 Quantised = list[tuple[Tensor, Tensor]]  # codes and scales of each matrix in one parameter
 _COLUMNS = 8  # of a probe that are compared; each holds the whole grid
@@ -46,6 +51,8 @@ class Recipe:
 
 
 def holds_experts(module: nn.Module) -> bool:
+    if isinstance(module, Int8Experts):  # the child of one that does
+        return False
     if _compat.gate_function(module) and hasattr(module, "is_transposed"):
         return True
     name, shapes = type(module).__name__, [p.dim() for p in module.parameters(recurse=False)]
@@ -59,13 +66,6 @@ def is_installed(module: nn.Module) -> bool:
 def stand_ins(module: nn.Module) -> dict[str, Tensor]:
     """What `install` has left of the module's parameters: their shapes and dtypes."""
     return {k: v for k, v in vars(module).items() if isinstance(v, Tensor) and v.is_meta}
-
-
-def weight_of(held: Int8Experts, key: str) -> QuantizedWeight:
-    """The stack "w1", "w2" or "w3" with its scales, whichever way it is held."""
-    if isinstance(weight := getattr(held, key), QuantizedWeight):
-        return weight
-    return QuantizedWeight("int8", weight, getattr(held, f"scales{key[1]}"))
 
 
 def recognise(module: Any) -> Recipe:
@@ -134,12 +134,16 @@ def install(
             None,
         ][:3]
     experts = Experts(w1, w2, w3, scales1, scales2, scales3, bias1, bias2, bias3)  # type: ignore[arg-type]
-    attach(module, recipe, Int8Experts(experts, recipe.activation, recipe.limit, activation_dtype))
+    attach(module, recipe, experts, activation_dtype)
 
 
-def attach(module: Any, recipe: Recipe, held: Int8Experts) -> None:
+def attach(
+    module: Any, recipe: Recipe, experts: Experts, activation_dtype: torch.dtype | None
+) -> None:
     """Replace the module's parameters by a child `int8`, and send its forward pass to that."""
-    module.int8, module.recipe = held, recipe
+    settings = recipe.activation, recipe.limit, activation_dtype, module.down_proj.dtype
+    module.int8, module.recipe = Int8Experts(experts, *settings).train(module.training), recipe
+    module.int8.answer_thawing(WeakCall(_train, module))
     for name, param in list(module.named_parameters(recurse=False)):
         delattr(module, name)
         # The model's initialiser and some forward passes ask these for their shape or dtype.
@@ -148,24 +152,47 @@ def attach(module: Any, recipe: Recipe, held: Int8Experts) -> None:
     module.float_config, module.config = module.config, _compat.with_experts(module.config, METHOD)
 
 
+def _expanded(module: Any, key: str, dtype: torch.dtype) -> Tensor:
+    """The value of one of the float module's parameters."""
+    held, recipe, name = module.int8, module.recipe, key.removesuffix("_bias")
+    value = torch.empty(getattr(module, key).shape, dtype=dtype, device="cpu")
+    numbers, halves = ("13", recipe.halves) if name == recipe.first else ("2", [slice(None)])
+    for number, half in zip(numbers, halves, strict=False):
+        if key != name:
+            value[:, half] = getattr(held, f"bias{number}").detach()
+            continue
+        weight = getattr(held, f"w{number}").float()
+        for e, matrix in enumerate((value.mT if recipe.is_transposed else value)[:, half]):
+            matrix.copy_(weight[e])
+    return value
+
+
 def uninstall(module: Any, dtype: torch.dtype | None, trains: bool) -> None:
-    """Give the module float parameters again, with the values that its codes stand for."""
-    held, recipe = module.int8, module.recipe
+    """Give the module float parameters again, with the values that its codes stand for.
+
+    They are the objects that its child held, so a list of parameters from before still trains it.
+    """
+    held, first = module.int8, module.recipe.first
     if held.shard:
         raise ValueError("this rank holds only a slice of the experts, so they cannot become float")
-    for key, like in (stand_ins(module) | dict(module.named_parameters(recurse=False))).items():
-        name, value = key.removesuffix("_bias"), torch.empty(like.shape, dtype=dtype or like.dtype)
-        numbers, halves = ("13", recipe.halves) if name == recipe.first else ("2", [slice(None)])
-        for number, half in zip(numbers, halves, strict=False):
-            if key != name:
-                value[:, half] = getattr(held, f"bias{number}")
-                continue
-            weight = weight_of(held, f"w{number}")
-            for e, matrix in enumerate((value.mT if recipe.is_transposed else value)[:, half]):
-                matrix.copy_(weight[e].dequantize())
-        setattr(module, key, _compat.mark_loaded(nn.Parameter(value, trains)))
-    del module.int8, module.recipe
+    held.answer_thawing(stay_frozen)  # W3 is left over
+    dtype = dtype or held.w2.dtype
+    heirs = {first: held.w1, "down_proj": held.w2}
+    if module.has_bias:
+        heirs |= {f"{first}_bias": held.bias1, "down_proj_bias": held.bias2}
+    for key in stand_ins(module) | dict(module.named_parameters(recurse=False)):
+        tensors.swap(heirs[key], nn.Parameter(_expanded(module, key, dtype), trains))
+        vars(module).pop(key, None)
+        # New tables, since this may be called from a loop over the old ones.
+        vars(module)[PARAMETERS] = vars(module)[PARAMETERS] | {key: _compat.mark_loaded(heirs[key])}
+    vars(module)[MODULES] = {k: child for k, child in vars(module)[MODULES].items() if k != "int8"}
+    del module.recipe
     module.config = vars(module).pop("float_config", _compat.with_experts(module.config, "eager"))
+
+
+def _train(module: Any) -> None:
+    warnings.warn(BECOMES_FLOAT, stacklevel=4)
+    uninstall(module, None, trains=True)
 
 
 def _forward(

@@ -7,7 +7,6 @@ import huggingface_hub
 import torch
 import transformers
 
-from ...runtime.machine import memory_bytes
 from .. import safetensors
 from ..safetensors.schemes import read_scheme
 from . import checkpoint, completeness, folders, formats
@@ -67,11 +66,6 @@ def _through_transformers(name: str, options: Int8Config, dtype: Any, hub: dict[
     return model
 
 
-def _exceeds_memory(folder: Path) -> bool:
-    memory = memory_bytes()
-    return bool(memory and sum(file.stat().st_size for file in _weight_files(folder)) > memory)
-
-
 def read_model(
     name: str, config: Any, options: Int8Config, dtype: torch.dtype | None, hub: dict[str, Any]
 ) -> Any:
@@ -79,14 +73,11 @@ def read_model(
     saved = getattr(config, "quantization_config", None)
     if saved is None:
         return _through_transformers(name, options, dtype, hub)
-    activation_dtype = options.activation_dtype
+    activation_dtype, ours = options.activation_dtype, None
     if (method := method_of(saved)) == METHOD:
         ours, folder = Int8Config.from_dict(saved), _folder(name, hub)
-        ours.activation_dtype = activation_dtype = activation_dtype or ours.activation_dtype
-        # Version 1 keeps its plain, writable codes for as long as the system will map them so.
-        if ours.format_version == 1 and not _exceeds_memory(folder):
-            return _through_transformers(name, ours, dtype, hub)
-        tensors, generation_config = formats.gathered(safetensors.mapped(folder)), None
+        activation_dtype, generation_config = activation_dtype or ours.activation_dtype, None
+        tensors = formats.gathered(safetensors.mapped(folder, ours.format_version == 1))
         if (folder / "generation_config.json").is_file():
             generation_config = transformers.GenerationConfig.from_pretrained(folder)
     elif safetensors.recognises(fields := config.to_dict()):
@@ -96,5 +87,10 @@ def read_model(
         raise already_quantised(str(method))
     config.name_or_path, dtype = name, dtype or config.dtype or torch.bfloat16
     return assemble(
-        config, tensors, generation_config, dtype=dtype, activation_dtype=activation_dtype
+        config,
+        tensors,
+        generation_config,
+        dtype=dtype,
+        activation_dtype=activation_dtype,
+        saved=ours,
     )

@@ -14,7 +14,7 @@ from ...runtime.machine import memory_bytes
 from . import _compat, checkpoint, completeness, floats, formats, native, surgery
 from .adapters.files import without_empty_layers
 from .config import METHOD, Int8Config, already_quantised, method_of
-from .deferred import Deferred
+from .deferred import Deferred, Version1, Version2
 from .experts import Quantised
 from .selection import Layout, Selection, select, tied_head
 
@@ -113,7 +113,7 @@ class Int8Quantizer(HfQuantizer):
         elif config.format_version == 2:
             if not entries:
                 raise ValueError("a checkpoint of format 2 is read in place; pass its folder")
-            self.deferred = Deferred(model, Path(checkpoint_files[0]).parent, key_mapping)
+            self.deferred = Version2(model, Path(checkpoint_files[0]).parent, key_mapping)
         completeness.check_files(model, entries, checkpoint_files or ())
         entries, needs_renaming = checkpoint.as_in_model(model, entries, key_mapping)
         if self.deferred:
@@ -122,10 +122,9 @@ class Int8Quantizer(HfQuantizer):
             # A state dict that is passed in memory is not shown to us, so there the config decides.
             saved = checkpoint.saved_selection(model, entries) if entries else select(model, config)
             _warn_if_too_large(model, surgery.weight_names(saved))
-            surgery.swap(model, saved, surgery.placeholders, config.activation_dtype)
+            self.deferred = Version1(model, saved)
             if entries:
                 checkpoint.check(model, entries)
-            checkpoint.expect(model, checkpoint.tripwires(model))
         else:
             self.selection = select(model, config)
             self.awaited = surgery.weight_names(self.selection)

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from . import _compat
 from .config import Int8Config
 from .experts import Recipe, UnsupportedExpertsError, holds_experts, recognise
+from .ties import holders
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,13 @@ def tied_head(model: Any) -> str | None:
     return name if f"{name}.weight" in tied and f"{name}.weight" not in tied.values() else None
 
 
+def _sharing_the_head(model: Any, head: str) -> list[str]:
+    """The names of its weight. The table has them before loading, but lacks PEFT's prefixes."""
+    table, weight = model.all_tied_weights_keys, model.get_submodule(head).weight
+    source = table[f"{head}.weight"]
+    return [source, *(key for key in table if table[key] == source), *holders(model, weight)]
+
+
 def recipe_for(name: str, module: nn.Module) -> Recipe:
     try:
         return recognise(module)
@@ -94,17 +102,27 @@ def select(model: Any, config: Int8Config) -> Selection:
     tied, head = {*ties, *ties.values()}, tied_head(model)
     adapted = tuple(_adapted(modules))
 
+    def stays_float(key: str) -> bool:
+        owner = key.rpartition(".")[0]
+        return (
+            any(_matches(pattern, owner) for pattern in config.modules_to_not_convert)
+            or key.startswith(adapted)
+            or any(pattern.search(key) for pattern in wide)
+            or getattr(modules.get(owner), "max_norm", None) is not None  # which writes to it
+        )
+
     selection: Selection = {}
     for name, module in modules.items():
         weights = {
             f"{name}.{key}": p for key, p in module.named_parameters(recurse=False) if p.dim() > 1
         }
-        if (
-            any(_matches(pattern, name) for pattern in config.modules_to_not_convert)
-            or f"{name}.".startswith(adapted)
-            or any(pattern.search(key) for pattern in wide for key in weights)
-            or (name != head and any(key in tied or uses[id(p)] > 1 for key, p in weights.items()))
-        ):
+        if name == head:
+            is_kept = any(map(stays_float, _sharing_the_head(model, head)))
+        else:
+            is_kept = any(
+                k in tied or uses[id(p)] > 1 or stays_float(k) for k, p in weights.items()
+            )
+        if is_kept or (not weights and stays_float(f"{name}.")):
             continue
         if holds_experts(module):
             selection[name] = recipe_for(name, module)

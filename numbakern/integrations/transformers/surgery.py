@@ -1,16 +1,16 @@
-"""Swapping a model's float modules for int8 ones."""
+"""Giving a model's float modules int8 weights."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...quantized.tensor import QuantizedWeight
 from ...quantized.weights import quantize
-from .._compat import move_hooks
-from . import _compat, experts
+from . import _compat, experts, ties
 from .experts import Quantised, Recipe
-from .linear import Int8Conv1D, Int8Linear
+from .linear import make_int8
 from .selection import Layout, Selection, tied_head
 
 
@@ -21,16 +21,6 @@ def weight_names(selection: Selection) -> dict[str, Layout]:
 
 def quantised(name: str, weight: Tensor, layout: Layout) -> Quantised:
     return [quantize(matrix, name) for matrix in layout.matrices(name.rpartition(".")[2], weight)]
-
-
-def placeholders(name: str, weight: Tensor, layout: Layout) -> Quantised:
-    """What `quantised` would give, without memory, for a checkpoint to fill."""
-    shapes = [matrix.shape for matrix in layout.matrices(name.rpartition(".")[2], weight)]
-    with torch.device("meta"):
-        return [
-            (torch.empty(s, dtype=torch.int8), torch.empty(s[:-1], dtype=torch.float32))
-            for s in shapes
-        ]
 
 
 def swap(
@@ -49,10 +39,11 @@ def swap(
         if isinstance(layout, Recipe):
             experts.install(module, layout, weights, activation_dtype)
             continue
-        kind = Int8Conv1D if layout.is_transposed else Int8Linear
-        model.set_submodule(name, layer := kind(module, *weights[0][0], activation_dtype))
-        move_hooks(module, layer)
+        weight = QuantizedWeight.of_int8(*weights[0][0], module.weight.dtype, activation_dtype)
+        weight = weight.replace(is_transposed=layout.is_transposed)
+        new = _compat.mark_loaded(nn.Parameter(weight, requires_grad=False))
+        old, module.weight = module.weight, new
+        make_int8(module)
         if name == head:
-            # The config keeps `tie_word_embeddings`, on which some models' maths depends.
-            layer.ties = _compat.untie(model, f"{name}.weight")
+            ties.share(model, old, new)
     _compat.save_names_as_they_are(model)

@@ -13,8 +13,6 @@ _compat.wrap("tuners.lora.ParamWrapper", "forward", experts.passing_factors)
 _compat.wrap("peft_model", "load_peft_weights", files.reading_codes)
 for _place in ("", "peft_model"):  # transformers takes it from the first
     _compat.wrap(_place, "get_peft_model_state_dict", files.leaving_out_frozen)
-for _kind in ("PeftModel", "PeftMixedModel"):
-    _compat.wrap(_kind, "get_nb_trainable_parameters", injecting.counting_all)
 _compat.wrap("tuners.tuners_utils.BaseTuner", _compat.UNLOAD, merging.keeping_ties)
 _compat.wrap_in_every_layer("merge", merging.merging)
 _compat.wrap_in_every_layer("unmerge", merging.unmerging)

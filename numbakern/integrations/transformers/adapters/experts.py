@@ -39,15 +39,18 @@ def with_those_of(layer: Any, adapters: Adapters | None) -> Adapters | None:
     return (adapters or Adapters())._replace(**{place: term(layer, names)})
 
 
-def outline(stand_in: Tensor) -> Tensor:
+def outline(module: Any, key: str) -> Tensor:
     """A tensor on the CPU, where PEFT is to put the adapter, that takes no memory."""
-    return torch.full((), torch.nan, dtype=stand_in.dtype, device="cpu").expand(stand_in.shape)
+    shape, dtype = getattr(module, key).shape, module.int8.w2.dtype
+    return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
 
 
 def describing(own: Any) -> Any:
     @wraps(own)
     def get_param(self: Any) -> Tensor:
-        return outline(own(self)) if is_on_quantized(self) else own(self)
+        if not is_on_quantized(self):
+            return own(self)
+        return outline(self.get_base_layer(), self.parameter_name)
 
     return get_param
 

@@ -69,10 +69,13 @@ def leaving_out_frozen(own: Any) -> Any:
         state = own(model, *args, **kwargs)
         if not holds_quantized(model):
             return state
+        params = model.named_parameters(remove_duplicate=False)
+        frozen = {name for name, param in params if isinstance(param, QuantizedWeight)}
         return {
             key: tensor
             for key, tensor in state.items()
-            if not isinstance(tensor, QuantizedWeight)
+            if key not in frozen
+            and not isinstance(tensor, QuantizedWeight)
             and key.removesuffix(".codes").removesuffix(".scales") + ".codes" not in state
         }
 

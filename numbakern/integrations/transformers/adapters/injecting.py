@@ -28,8 +28,8 @@ def _experts_as_parameters(model: nn.Module) -> Iterator[None]:
         if experts.is_installed(module)
         for key, tensor in experts.stand_ins(module).items()
     ]
-    for module, key, tensor in hidden:
-        setattr(module, key, nn.Parameter(outline(tensor), requires_grad=False))
+    for module, key, _ in hidden:
+        setattr(module, key, nn.Parameter(outline(module, key), requires_grad=False))
     try:
         yield
     finally:
@@ -37,6 +37,7 @@ def _experts_as_parameters(model: nn.Module) -> Iterator[None]:
             if experts.is_installed(module):
                 delattr(module, key)
                 setattr(module, key, tensor)
+                module.int8.freeze_biases()  # which PEFT picks by name
 
 
 def _thaw_what_is_trained_whole(model: Any, config: Any) -> None:
@@ -95,7 +96,6 @@ def preparing(own: Any) -> Any:
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         if not floats.holds_quantized(model):
             return own(self, model, adapter_name, *args, **kwargs)
-        floats.follow_dtype(model)
         _thaw_what_is_trained_whole(model, self.peft_config[adapter_name])
         try:
             with _experts_as_parameters(model), _compat.each_replacement(self, _thawing_to_write):
@@ -120,12 +120,3 @@ def copying_floats(own: Any) -> Any:
         return result
 
     return update
-
-
-def counting_all(own: Any) -> Any:
-    @wraps(own)
-    def get_nb_trainable_parameters(self: Any) -> tuple[int, int]:
-        trainable, total = own(self)
-        return trainable, total + floats.count_hidden(self)
-
-    return get_nb_trainable_parameters

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ....quantized.formats import INT8
+from ....quantized.module import QuantizedModule
 from ....quantized.tensor import QuantizedWeight
 from ....quantized.weights import quantize
 from .. import floats
-from .._compat import untie, within_adapters
-from ..experts import weight_of
-from ..linear import Int8Dense
+from .._compat import untie
 from . import _compat, experts
 
 # Weights that lie on a grid would mostly round back to where they were, and lose the adapter. On a
@@ -29,21 +28,12 @@ class _Change(NamedTuple):
     after: QuantizedWeight
 
 
-def _weight(module: Any, key: str) -> QuantizedWeight:
-    """`key` is "weight", or for a holder of experts "w1", "w2" or "w3"."""
-    return module.weight if key == "weight" else weight_of(module, key)
-
-
 def _put(module: Any, key: str, weight: QuantizedWeight) -> None:
-    if isinstance(module, Int8Dense):
-        module.codes, module.scales = weight.codes0, weight.scales0  # type: ignore[assignment]
-    elif key == "weight":
-        module.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
-    elif isinstance(getattr(module, key), QuantizedWeight):
-        setattr(module, key, weight)
+    """`key` is "weight", or for a holder of experts "w1", "w2" or "w3"."""
+    if isinstance(module, QuantizedModule):
+        module.hold(key, weight)
     else:
-        setattr(module, key, weight.codes0)
-        setattr(module, f"scales{key[1]}", weight.scales0)
+        module.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
 
 
 def _rounded(values: Tensor, old: QuantizedWeight) -> tuple[Tensor, Tensor]:
@@ -56,13 +46,8 @@ def _rounded(values: Tensor, old: QuantizedWeight) -> tuple[Tensor, Tensor]:
     return quantize(values, "the merged weight", OTHER_STEP if format is INT8 else 1.0)
 
 
-def _like(old: QuantizedWeight, codes: Tensor, scales: Tensor) -> QuantizedWeight:
-    new = QuantizedWeight.of_int8(codes, scales, old.dtype, old.activation_dtype)
-    return new.replace(is_transposed=old.is_transposed)
-
-
 def _record(layer: Any, module: Any, key: str, new: QuantizedWeight) -> None:
-    changes, current = vars(layer).setdefault(_MERGED, {}), _weight(module, key)
+    changes, current = vars(layer).setdefault(_MERGED, {}), getattr(module, key)
     is_continued = key in changes and changes[key].after.codes0 is current.codes0
     changes[key] = _Change(changes[key].before if is_continued else current, new)
     _put(module, key, new)
@@ -79,11 +64,11 @@ def _merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = No
     keys = ["w1", "w3"][: 1 + (held.w3 is not None)] if experts.is_first(layer) else ["w2"]
     merged = {}
     for key, part in zip(keys, b.chunk(len(keys), -1), strict=True) if b.any() else ():
-        old = weight_of(held, key)
+        old = getattr(held, key)
         codes, scales = torch.empty(old.shape, dtype=torch.int8), a.new_empty(old.shape[:2])
         for e in range(len(old)):
             codes[e], scales[e] = _rounded(old[e].float().dequantize().addmm_(part[e].T, a[e]), old)
-        merged[key] = _like(old, codes, scales)
+        merged[key] = old.with_int8(codes, scales)
     for key, new in merged.items():
         _record(layer, held, key, new)
     layer.merged_adapters.extend(names)
@@ -105,7 +90,7 @@ def _on_float_twin(layer: Any) -> Iterator[Any]:
 
 
 def _requantised(values: Tensor, old: QuantizedWeight) -> QuantizedWeight:
-    return _like(old, *_rounded(values.T if old.is_transposed else values, old))
+    return old.with_int8(*_rounded(values.T if old.is_transposed else values, old))
 
 
 def _differs(values: Tensor, old: QuantizedWeight) -> bool:
@@ -166,31 +151,18 @@ def unmerging(own: Any) -> Any:
 
 
 def keeping_ties(own: Any) -> Any:
-    """PEFT unties a head and an embedding that lie apart, as an int8 copy always does."""
+    """PEFT tells by their addresses whether head and embedding have parted, and ours have none."""
 
     @wraps(own)
-    def unload(self: Any, merge: bool = True, *args: Any, **kwargs: Any) -> Any:
+    def unload(self: Any, *args: Any, **kwargs: Any) -> Any:
         floats.forget_decoder(model := self.model)
-        config = getattr(model, "config", None)
-        if not (getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)):
-            return own(self, merge, *args, **kwargs)
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        if not any(end is not None and floats.holds_quantized(end) for end in ends):
-            return own(self, merge, *args, **kwargs)
-        config.tie_word_embeddings = False  # type: ignore[union-attr]
-        try:
-            result = own(self, merge, *args, **kwargs)
-        except BaseException:
-            config.tie_word_embeddings = True  # type: ignore[union-attr]
-            raise
-        left = model.get_input_embeddings(), model.get_output_embeddings()
-        is_copied = left != tuple(map(within_adapters, ends))
-        if is_copied or (merge and any(map(_compat.is_wrapper, ends))):
-            head = model.get_output_embeddings()
-            vars(head).pop("ties", None)
+        config: Any = getattr(model, "config", None)
+        is_ours = getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)
+        result = own(self, *args, **kwargs)
+        head = model.get_output_embeddings() if is_ours else None
+        if head is not None and head.weight is not model.get_input_embeddings().weight:
+            config.tie_word_embeddings = False
             untie(model, next(f"{n}.weight" for n, m in model.named_modules() if m is head))
-        else:
-            config.tie_word_embeddings = True  # type: ignore[union-attr]
         return result
 
     return unload

@@ -8,10 +8,9 @@ from torch import nn
 
 from ....decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm
 from ....moe.layer import Int8Experts
+from ....quantized.linear import Int8Linear
 from ....quantized.tensor import QuantizedWeight
 from ...native import Unsupported
-from ..experts import weight_of
-from ..linear import Int8Linear
 from . import _compat, adapters
 from .adapters import unwrapped
 from .families import FAMILIES, ROTARY_TYPES, SETTINGS, SWITCHES, window_of
@@ -80,10 +79,10 @@ def _check_modules(model: Any) -> None:
 
 def _linear(wrapper: Any) -> Linear:
     module, term = unwrapped(wrapper), adapters.of_dense(wrapper)
-    if type(module) is Int8Linear:
-        weight = QuantizedWeight("int8", module.codes, module.scales)
-        return Linear(weight.replace(activation_dtype=module.activation_dtype), module.bias, term)
-    return Linear(module.weight, getattr(module, "bias", None), term)
+    weight = module.weight
+    if type(module) is Int8Linear and isinstance(weight, QuantizedWeight):
+        weight = weight.replace(activation_dtype=module.activation_dtype)
+    return Linear(weight, getattr(module, "bias", None), term)
 
 
 def _router(wrapper: Any) -> Linear:
@@ -134,7 +133,7 @@ def _mixture(module: Any) -> Mixture:
     if held is None or held.shard:
         raise Unsupported("the experts are sharded" if held else "some experts are not quantised")
     weights = (
-        weight_of(held, f"w{n}").replace(activation_dtype=held.activation_dtype) for n in "123"
+        getattr(held, f"w{n}").replace(activation_dtype=held.activation_dtype) for n in "123"
     )
     biases = held.bias1, held.bias2, held.bias3
     gate, down, up = map(Linear, weights, biases, adapters.of_experts(module.experts))
@@ -187,8 +186,9 @@ def describe(model: Any) -> Description:
     dtypes = {embedding.weight.dtype, *(block.norm.weight.dtype for block in blocks)}
     if len(dtypes) > 1 or torch.float64 in dtypes:
         raise Unsupported(f"the model is in {' and '.join(sorted(map(str, dtypes)))}")
+    unrounded = getattr(embedding.weight, "unrounded", None)
     return Description(
-        embedding=embedding.weight,
+        embedding=embedding.weight if unrounded is None else unrounded,
         blocks=tuple(blocks),
         norm=_norm(base.norm),
         head=_linear(model.lm_head),

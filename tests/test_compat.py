@@ -63,7 +63,7 @@ def test_without_those_names_layers_take_the_slow_path():
         for place, value in zip(lost, kept):
             setattr(*place, value)  # torch itself needs them
         layer = numbakern.Int8Linear(2, 1)
-        layer.weight += 3
+        layer.codes += 3
         with torch.profiler.profile() as profile:
             y = layer(torch.ones(2))
         print(y.item(), "numbakern::int8_linear" in [e.name for e in profile.events()])

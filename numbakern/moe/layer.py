@@ -1,13 +1,13 @@
 """`MoEFeedForward`, and the module that holds its experts."""
 
 import warnings
+from collections.abc import Container
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..quantized.formats import FLOAT_FORMATS
 from ..quantized.linear import Int8Linear, check_size
 from ..quantized.module import QuantizedModule
 from ..quantized.tensor import QuantizedWeight
@@ -28,22 +28,14 @@ _BLANK = (
 )
 
 
-def _arguments(weight: Any) -> tuple[Any, Any]:
-    """A stack as `fused_experts` takes it: codes and scales, or a `QuantizedWeight` and None."""
-    if type(weight) is QuantizedWeight:
-        return (weight.codes0, weight.scales0) if weight.is_writable else (weight, None)
-    if weight is None:
-        return None, None
-    return QuantizedWeight(FLOAT_FORMATS[weight.dtype].name, weight), None  # FSDP2 expands them
-
-
 def _argument(number: int, part: str) -> Any:
-    """An attribute that is the "codes" or the "scales" among a stack's `_arguments`."""
+    """An attribute that is a stack's "codes" or "scales", as `fused_experts` takes them."""
 
     def get(self: Any) -> Any:
-        return _arguments(self.__dict__[PARAMETERS].get(self.weight_names[number]))[
-            part == "scales"
-        ]
+        weight = self.__dict__[PARAMETERS].get(self.weight_names[number])
+        if weight is not None and weight.is_writable:
+            return getattr(weight, f"{part}0")
+        return weight if part == "codes" else None
 
     def put(self: Any, value: Any) -> None:
         if value is not None and not isinstance(value, QuantizedWeight):
@@ -106,11 +98,21 @@ class Int8Experts(QuantizedModule):
             if name in self.__dict__[BUFFERS]:
                 self.hold(name, self.__dict__[BUFFERS].pop(name))
 
+    def _never_sharded(self) -> Container[Tensor]:
+        return {*self.__dict__[PARAMETERS].values()}
+
     def tensors(self) -> Experts:
+        """An int8 stack as its codes and scales, and any other as it is, with None for scales."""
         own, (first, second, third) = self.__dict__[PARAMETERS], self.weight_names
-        w1, scales1 = _arguments(own[first])
-        w2, scales2 = _arguments(own[second])
-        w3, scales3 = _arguments(own[third])
+        w1, w2, w3 = own[first], own[second], own[third]
+        scales1 = scales2 = scales3 = None
+        # Written out, since this runs for every token.
+        if w1.is_writable:
+            w1, scales1 = w1.codes0, w1.scales0
+        if w2.is_writable:
+            w2, scales2 = w2.codes0, w2.scales0
+        if w3 is not None and w3.is_writable:
+            w3, scales3 = w3.codes0, w3.scales0
         return Experts(
             w1, w2, w3, scales1, scales2, scales3, own["bias1"], own["bias2"], own["bias3"]
         )
@@ -302,12 +304,9 @@ class MoEFeedForward(nn.Module):
 
     def _adopt(self, number: str, codes: Tensor, scales: Tensor) -> None:
         self.cond_ffn._if_blank = ""
-        parts = (
-            t.detach() if t.stride(-1) == 1 else t.detach().contiguous() for t in (codes, scales)
-        )
-        self.cond_ffn._set_part(
-            f"weight{number}", **dict(zip(("codes", "scales"), parts, strict=True))
-        )
+        for name, tensor in ((f"w{number}", codes), (f"scales{number}", scales)):
+            tensor = tensor.detach()
+            setattr(self.cond_ffn, name, tensor if tensor.stride(-1) == 1 else tensor.contiguous())
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Take on the checkpoint's kind of gate, before torch goes on to load the children."""

@@ -1,7 +1,7 @@
 """A module whose parameters are `QuantizedWeight`s, and whose state dict has plain int8 tensors."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..runtime._compat import BUFFERS, PARAMETERS, needs_dispatcher
 from ..runtime.tensors import FLOAT_DTYPES, is_plain
+from . import _compat
 from .tensor import QuantizedWeight
 
 
@@ -46,6 +47,18 @@ class QuantizedModule(nn.Module):
 
     def _writable(self) -> dict[str, QuantizedWeight]:
         return {name: weight for name, weight in self._weights().items() if weight.is_writable}
+
+    def _never_sharded(self) -> Container[Tensor]:
+        return {*self._weights().values()}
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """FSDP2 is not shown the quantised ones, of which it would make float shards."""
+        found = super().named_parameters(prefix, recurse, remove_duplicate)
+        if recurse or not _compat.is_asked_by_fsdp():
+            return found
+        return ((name, param) for name, param in found if param not in self._never_sharded())
 
     def hold(self, name: str, weight: Tensor | None) -> None:
         """Make it a frozen parameter."""

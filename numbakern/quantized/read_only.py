@@ -15,8 +15,9 @@ class ReadOnlyError(RuntimeError):
 
 def refuse_write(how: object) -> NoReturn:
     raise ReadOnlyError(
-        f"a quantised weight cannot be changed by {how}; call requires_grad_() on its module, "
-        "which makes that float, or dequantize() the weight or its model"
+        f"a quantised weight cannot be changed by {how}; in a transformers model, call "
+        "requires_grad_() on its module, which makes that float; otherwise dequantize() it, or "
+        "write to an int8 layer's codes and scales"
     )
 
 

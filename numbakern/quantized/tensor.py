@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ from .weights import is_int8
 
 aten = torch.ops.aten
 BECOMES_FLOAT = "a quantised weight that is to be trained becomes float"
+_STAYS_FROZEN = (
+    "requires_grad_() on a whole model leaves its quantised weights frozen; to train some, "
+    "call it on their modules, and to train all, call dequantize() first"
+)
 _ORDERS = ("row_order", "column_order")
 _OPTIONAL = (*_ORDERS, "unrounded")  # tensors beside the codes and scales
 _DEFAULTS = {"is_transposed": False, "is_writable": False, **dict.fromkeys(_OPTIONAL)}
@@ -69,6 +73,7 @@ class QuantizedWeight(Tensor):
     codes0: Tensor
     scales0: Tensor | None
     on_thaw: Callable[[], None] | None = None  # its layer's answer, if it is asked to train
+    whole_models: ClassVar[tuple[type, ...]] = ()  # which in float might not fit in memory
 
     @staticmethod
     def __new__(
@@ -166,7 +171,7 @@ class QuantizedWeight(Tensor):
     def stored_bytes(self) -> int:
         return sum(part.nbytes for part in self.parts().values())
 
-    nbytes = stored_bytes  # type: ignore[assignment]
+    nbytes = stored_bytes
 
     def element_size(self) -> Any:
         """The bytes that it holds for each weight, from which libraries work out a model's size."""
@@ -273,7 +278,9 @@ class QuantizedWeight(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Any:
         """A parameter turns float, unless its layer has another answer. A view stays frozen."""
-        if mode and self.on_thaw:
+        if mode and any(isinstance(m, self.whole_models) for m in _compat.modules_asked_to_train()):
+            warnings.warn(_STAYS_FROZEN, stacklevel=3)
+        elif mode and self.on_thaw:
             self.on_thaw()
         elif mode and isinstance(self, torch.nn.Parameter):
             warnings.warn(BECOMES_FLOAT, stacklevel=2)

@@ -24,6 +24,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
 
+from numbakern import Int8Linear, QuantizedWeight
 from numbakern.moe import MoEFeedForward, shard_experts
 from numbakern.moe.experts import Experts
 from numbakern.moe.layer import Int8Experts
@@ -292,6 +293,30 @@ def check_data_parallel_int8_layers():
     expected = torch.autograd.grad(layer(x).sum(), layer.gate.weight)[0]
     torch.nn.parallel.DistributedDataParallel(layer)(x).sum().backward()
     assert_close(layer.gate.weight.grad, expected)
+
+
+def check_fully_shard_leaves_int8_layers_whole():
+    from numbakern.integrations.transformers import quantize_model
+    from tests.tiny_models import outputs, tiny_model
+
+    torch.manual_seed(0)
+    layers = nn.Sequential(Int8Linear.from_float(nn.Linear(128, 128)), random_layer())
+    sharded, x = fully_shard(copy.deepcopy(layers)), torch.randn(5, 128)
+    for one in (layers, sharded):
+        one(x).square().sum().backward()
+    assert_close(sharded[0].bias.grad.full_tensor(), layers[0].bias.grad)
+    assert list(sharded.state_dict()) == list(layers.state_dict())
+    assert torch.equal(sharded[1].cond_ffn.w2, layers[1].cond_ffn.w2)
+    for is_tied in (False, True):
+        model = quantize_model(tiny_model("gpt_oss", tie_word_embeddings=is_tied))
+        sharded = fully_shard(copy.deepcopy(model))
+        counts = [
+            sum(isinstance(p, QuantizedWeight) for p in one.model.layers.parameters())
+            for one in (sharded, model)
+        ]
+        assert counts[0] == counts[1] > 0
+        assert (sharded.lm_head.weight is sharded.model.embed_tokens.weight) == is_tied
+        assert_close(outputs(sharded), outputs(model), rtol=1e-4, atol=1e-4)
 
 
 def check_a_sharded_model_with_biases():

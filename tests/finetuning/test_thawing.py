@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from numbakern.integrations.transformers import floats, quantize_model
+from numbakern.integrations.transformers.native import which_path
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair, trainable
 from tests.finetuning.recipes import adapt
 from tests.tiny_gguf import original
@@ -59,12 +60,16 @@ def test_a_trained_head_that_was_tied_is_saved(is_replaced, form, tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_whole_model_becomes_float_and_says_so(form, tmp_path):
-    ours, theirs = pair(form, tmp_path, "mixtral")
-    with pytest.warns(UserWarning, match="to be trained becomes float"):
-        ours.requires_grad_()
-    assert trainable(ours) == trainable(theirs)
-    assert error(logits(ours), logits(theirs)) < CLOSE
+@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.model, lambda m: nn.Sequential(m)])
+def test_a_whole_model_stays_quantised_and_says_so(part, form, tmp_path):
+    model = pair(form, tmp_path, "mixtral")[0].requires_grad_(False)
+    footprint = model.get_memory_footprint()
+    with pytest.warns(UserWarning, match="leaves its quantised weights frozen"):
+        part(model).requires_grad_()
+    assert model.get_memory_footprint() == footprint
+    assert which_path(model) == "the native decoder"
+    assert model.model.norm.weight.requires_grad
+    assert all(param.requires_grad for param in model.dequantize().requires_grad_().parameters())
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -77,6 +77,8 @@ def test_data_parallelism_neither_sends_nor_writes_frozen_weights(tmp_path, monk
     try:
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
         wrapped(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        # Were it the group's last holder, it would keep the GIL from the threads that it waits for.
+        del wrapped
     finally:
         dist.destroy_process_group()
     assert all(param.grad.any() for param in model.parameters() if param.requires_grad)

@@ -121,6 +121,11 @@ def test_a_tied_head_stays_tied_and_trains_from_either_end(way, tmp_path):
         assert torch.equal(again.lm_head.weight, model.lm_head.weight)
 
 
+def test_training_a_tied_embedding_reaches_the_float_models_loss():
+    for model in (int8("llama"), original("llama", tie_word_embeddings=True)):
+        assert last_loss(model, lambda m: m.model.embed_tokens) == pytest.approx(0.03, abs=0.005)
+
+
 @pytest.mark.parametrize("way", WAYS_IN)
 def test_the_footprint_is_the_bytes_that_a_model_holds(way, tmp_path):
     model, held = WAYS_IN[way](tmp_path), {}
@@ -181,6 +186,25 @@ def test_ends_that_a_state_dict_holds_apart_stay_apart(tmp_path):
         one.tie_weights()
         assert torch.equal(one.model.embed_tokens.weight, rows)
         assert torch.equal(one.lm_head.codes, state["lm_head.codes"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("end", ["lm_head", "model.embed_tokens"])
+def test_an_end_that_was_trained_apart_is_loaded_apart(end, form, tmp_path):
+    model, fresh = (pair(form, tmp_path, tie_word_embeddings=True)[0] for _ in range(2))
+    model.get_submodule(end).weight = nn.Parameter(torch.randn(model.lm_head.weight.shape))
+    fresh.load_state_dict(model.state_dict())
+    fresh.tie_weights()
+    for one in (fresh, load(saved(fresh, tmp_path))):
+        assert torch.equal(logits(one), logits(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_tied_model_holds_no_float_rows_in_another_dtype(dtype, tmp_path):
+    model = quantize_model(original("llama", tie_word_embeddings=True).bfloat16())
+    again = load(saved(model, tmp_path), dtype=dtype)
+    assert is_tied(again)
+    assert again.lm_head.weight.nbytes == model.lm_head.codes.nbytes + model.lm_head.scales.nbytes
 
 
 def test_every_holder_of_a_shared_weight_follows(tmp_path):

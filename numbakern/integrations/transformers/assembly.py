@@ -54,10 +54,8 @@ def assemble(
     config_of_ours.activation_dtype = activation_dtype = activation_dtype or _asked_for(tensors)
     if saved is None:
         config_of_ours.format_version = 2
-    quantizer, model = (
-        Int8Quantizer(config_of_ours, pre_quantized=True),
-        _empty_model(config, dtype),
-    )
+    quantizer = Int8Quantizer(config_of_ours, pre_quantized=True)
+    model = _empty_model(config, dtype)
     if saved is not None:
         tensors = under_own_names(model, tensors, [])
     place(model, tensors, activation_dtype, is_writable=config_of_ours.format_version == 1)

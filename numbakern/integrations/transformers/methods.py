@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...quantized.linear import Dense
 from ...quantized.tensor import QuantizedWeight
 from . import _compat, experts, floats, ties
 
@@ -42,27 +41,6 @@ def resize_token_embeddings(
     return _resize(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
-def _load_tied_head(model: Any, state: dict[str, Any], prefix: str) -> None:
-    """The head's codes fill the embedding too, unless its rows in `state` are other ones."""
-    for name, head in model.named_modules(prefix=prefix.removesuffix(".")):
-        codes, scales = (state.get(f"{name}.{key}") for key in ("codes", "scales"))
-        if not isinstance(head, Dense) or codes is None or scales is None:
-            continue
-        weight = head.weight
-        names = [prefix + key for key in ties.holders(model, weight)]
-        keys = [key for key in names if key in state and key != f"{name}.weight"]
-        if not keys or not floats.is_quantized(head) or codes.shape != head.codes.shape:
-            continue
-        if (both := ties.joined(weight.with_int8(codes, scales), state[keys[0]])) is not None:
-            weight.become(weight.replace(unrounded=both.unrounded))
-            head.load_state_dict({"codes": codes, "scales": scales}, strict=False)
-            state.update(dict.fromkeys(keys, weight))
-        else:
-            head.hold("weight", weight.copied().replace(unrounded=None))
-            weight.become(weight.dequantize())
-            _compat.untie(model, f"{name.removeprefix(prefix)}.weight")
-
-
 def _is_new(given: Any, own: Any) -> bool:
     """An int8 embedding's own state dict has float rows too."""
     is_int8 = isinstance(own, QuantizedWeight) and own.is_writable and own.dtype == given.dtype
@@ -71,7 +49,9 @@ def _is_new(given: Any, own: Any) -> bool:
 
 def _thaw_for_loading(model: Any, state: dict[str, Any], prefix: str) -> None:
     """A module that `load_state_dict` brings float weights for, as an adapter's file may."""
-    _load_tied_head(model, state, prefix)
+    if not floats.holds_quantized(model):
+        return
+    ties.before_loading(model, state, prefix)
     for name, module in list(model.named_modules(prefix=prefix.removesuffix("."))):
         key = "down_proj" if experts.is_installed(module) else "weight"
         given = state.get(f"{name}.{key}")
@@ -92,6 +72,7 @@ def _never_broadcast(model: Any) -> list[str]:
     return [prefix + name for prefix in _PEFT_PREFIXES for name in names]
 
 
+QuantizedWeight.whole_models = (PreTrainedModel,)
 PreTrainedModel.resize_token_embeddings = resize_token_embeddings
 _compat.before_loading_state(_thaw_for_loading)
 _compat.hide_from_data_parallel(_never_broadcast)

@@ -117,7 +117,7 @@ def select(model: Any, config: Int8Config) -> Selection:
             f"{name}.{key}": p for key, p in module.named_parameters(recurse=False) if p.dim() > 1
         }
         if name == head:
-            is_kept = any(map(stays_float, _sharing_the_head(model, head)))
+            is_kept = any(map(stays_float, _sharing_the_head(model, name)))
         else:
             is_kept = any(
                 k in tied or uses[id(p)] > 1 or stays_float(k) for k, p in weights.items()

@@ -11,14 +11,14 @@ class WeakCall:
     In a copy or a pickle of the module, it calls the function on that copy.
     """
 
-    def __init__(self, function: Callable[..., Any], module: Any) -> None:
+    def __init__(self, function: Callable[[Any], None], module: Any) -> None:
         self.function = function
         self.module = (lambda: None) if module is None else weakref.ref(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self) -> None:
         if (module := self.module()) is None:
             raise ReferenceError("the module that this belongs to is gone; keep a reference to it")
-        return self.function(module, *args, **kwargs)
+        self.function(module)
 
     def __reduce__(self) -> Any:
         return WeakCall, (self.function, self.module())

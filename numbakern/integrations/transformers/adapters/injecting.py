@@ -21,7 +21,7 @@ _thaw_embeddings = _compat.with_real_parameters(floats.thaw_embeddings)
 
 
 @contextmanager
-def _experts_as_parameters(model: nn.Module) -> Iterator[None]:
+def _experts_as_parameters(model: Any) -> Iterator[None]:
     hidden = [
         (module, key, tensor)
         for module in model.modules()

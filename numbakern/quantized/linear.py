@@ -49,6 +49,13 @@ class Dense(QuantizedModule):
         lambda self: self._own().scales0, lambda self, new: self._set_part("weight", scales=new)
     )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in the state dict, an int8 tensor under the weight's name is its codes."""
+        if getattr(value, "dtype", None) is torch.int8 and name in self._writable():
+            self.codes = value.detach()
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, x: Tensor) -> Tensor:
         own = self.__dict__[PARAMETERS]
         try:

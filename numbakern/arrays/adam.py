@@ -1,20 +1,17 @@
 """`adam_step`: four arrays as the one tensor of a `fused_step`."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
 import torch
-from numba import njit, types
-from numba.extending import overload
+from numba import njit
 
 from ..codegen import (
     FLOAT32,
     INT64,
+    Format,
+    Kernel,
     address_of,
     calls_threaded,
     elements,
-    linked,
     put,
     records_in,
     stack,
@@ -30,31 +27,20 @@ from ..optim.step.members import variant
 from ..optim.step.runs import Entry
 from ..optim.tracing.trace import trace
 from ..runtime.threads import team_size
+from .addresses import by_dtype
 from .checks import check_adam
 
 Array = np.ndarray
 _PLAN_WORDS = len(Dense._fields)
 
 
-def _compile(dtype: torch.dtype) -> int:
+def _update_kernel(format: Format) -> Kernel:
+    dtype = torch.float32 if format == FLOAT32 else torch.float64
     update = trace(adam, {"lr": 0, "betas": (0, 0), "eps": 0}, is_reserved).update
-    return update_kernel(variant(update, dtype, dtype, storage(dtype, precision({})))).address
+    return update_kernel(variant(update, dtype, dtype, storage(dtype, precision({}))))
 
 
-_UPDATES = {
-    kind: linked(f"adam_{kind}", partial(_compile, dtype))
-    for kind, dtype in ((types.float32, torch.float32), (types.float64, torch.float64))
-}
-
-
-def _update_for(param: Array) -> Any:
-    """In compiled code only: the address of Adam's kernel for this dtype."""
-
-
-@overload(_update_for, strict=False)
-def _choose_update(param):  # type: ignore[no-untyped-def]
-    address = _UPDATES[param.dtype]
-    return lambda param: address()
+_update_for = by_dtype("adam", _update_kernel)
 
 
 @calls_threaded

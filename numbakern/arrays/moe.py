@@ -1,6 +1,6 @@
 """`moe_feed_forward`: int8 arrays as the weights of the layer's own loops, and `quantize`."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ from ..quantized.kernels.rowwise import MAX_TASK_ROWS, rowwise_kernel
 from ..quantized.planning import MIN_TASK_ROWS, task_rows
 from ..runtime.scratch import BUDGET_BYTES, bytes_of
 from ..runtime.threads import team_size
+from .addresses import by_dtype
 from .checks import check_moe
 
 Array = np.ndarray
@@ -47,7 +48,6 @@ _READING_WORDS, _PLACE_WORDS, _LAYER_WORDS = map(words_in, (Reading, Place, Laye
 
 
 class _Kernels(NamedTuple):
-    score: int
     choose: int
     sort: int
     pack: int
@@ -59,7 +59,6 @@ class _Kernels(NamedTuple):
 @cache
 def _compile() -> Table:
     kernels = _Kernels(
-        score=logits_kernel(FLOAT32, FLOAT32).address,
         choose=choose_kernel.address,
         sort=sort_kernel.address,
         pack=pack_kernel(FLOATS).address,
@@ -71,6 +70,7 @@ def _compile() -> Table:
 
 
 _kernels = linked("int8_layer", lambda: _compile().ctypes.data)
+_score_for = by_dtype("score", partial(logits_kernel, FLOAT32))
 
 
 @register_jitable(fastmath=False)
@@ -128,11 +128,11 @@ def _weights(codes: Array, scales: Array, kernels: _Kernels, batches: int) -> We
 
 
 @register_jitable
-def _gate(gate: Array, kernels: _Kernels, tokens: int) -> Weights:
+def _gate(gate: Array, tokens: int) -> Weights:
     (experts, dim), plan = gate.shape, np.zeros(_READING_WORDS + _PLACE_WORDS, np.int64)
-    size, layout = task_experts(experts, tokens, team_size()), Layout(experts, dim, 4 * dim, 1)
+    size = task_experts(experts, tokens, team_size())
     reading = Reading(
-        layout=layout,
+        layout=Layout(experts, dim, row_stride=gate.itemsize * dim, scales_stride=1),
         matrices=1,
         scales_format=0,
         bias_format=0,
@@ -140,13 +140,13 @@ def _gate(gate: Array, kernels: _Kernels, tokens: int) -> Weights:
         packed_bytes=0,
         pack_channels=0,
         pack_tasks=0,
-        multiply=kernels.score,
+        multiply=_score_for(gate),
         task_rows=size,
         batch_tasks=-(-experts // size),
         transposed=0,
     )
     put(records_in(plan, Reading), reading)
-    codes = _bytes_at(address_of(elements(gate)), 4 * gate.size)
+    codes = _bytes_at(address_of(elements(gate)), gate.itemsize * gate.size)
     return Weights(codes, _bytes_at(0, 0), _bytes_at(0, 0), plan)
 
 
@@ -176,7 +176,7 @@ def _run(x: Array, gate: Array, w1: Any, w2: Any, w3: Any, chosen: int, y: Array
     memory = np.empty(bytes_of(arena) + CACHE_LINE, np.int8)
     scratch = memory[-address_of(elements(memory)) % CACHE_LINE :]
     batches = most_batches(tokens * chosen, experts)
-    scores, up = _gate(gate, kernels, tokens), _weights(w3[0], w3[1], kernels, batches)
+    scores, up = _gate(gate, tokens), _weights(w3[0], w3[1], kernels, batches)
     gated, down = _weights(w1[0], w1[1], kernels, batches), _weights(w2[0], w2[1], kernels, batches)
     none = np.empty(0, np.int64)
     routes = GivenRoutes(none, np.empty(0, np.float32))
@@ -211,7 +211,7 @@ def moe_feed_forward(
     check_moe(x, gate, w1, w2, w3, scales1, scales2, scales3, top_k)
     y, single = np.empty(x.shape, np.float32), np.float32
     stacks = (w1, _as(scales1, single)), (w2, _as(scales2, single)), (w3, _as(scales3, single))
-    _run(_copy(x, single), _as(gate, single), stacks[0], stacks[1], stacks[2], np.int64(top_k), y)
+    _run(_copy(x, single), gate, stacks[0], stacks[1], stacks[2], np.int64(top_k), y)
     return _as(y, x.dtype)
 
 

@@ -98,6 +98,20 @@ def test_a_pickled_layer_that_held_buffers_opens_with_parameters(name):
         assert_close(product + (0 if layer.bias is None else layer.bias), y)
 
 
+@pytest.mark.parametrize("name", ["layers", "frozen embedding", "trained embedding"])
+def test_an_optimizer_over_parameters_that_lacked_the_int8_weights_opens(name):
+    saved, moments = torch.load(WITH_BUFFERS / "optimizer-states.pt")[name]
+    model = write_3.trainable(name)
+    optimizer = numbakern.optim.FusedAdam(model.named_parameters())
+    optimizer.load_state_dict(saved)
+    params = dict(model.named_parameters())
+    assert optimizer.param_groups[0]["param_names"] == list(params)
+    assert len(params) > len(saved["param_groups"][0]["params"])
+    assert len(optimizer.state) == len(moments)
+    loaded = {key: optimizer.state[params[key]]["exp_avg"] for key in moments}
+    assert_close(loaded, moments, rtol=0, atol=0)
+
+
 def from_the_state_dict(folder):
     model = write_3.tied("gpt_oss", **write_3.EXPERTS)
     model.load_state_dict(torch.load(WITH_BUFFERS / "tied-logits.pt")["state_dict"])

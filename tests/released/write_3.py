@@ -14,6 +14,7 @@ from numbakern.integrations.transformers import quantize_model
 from numbakern.moe import MoEFeedForward
 from numbakern.moe.experts import Experts
 from numbakern.moe.layer import Int8Experts
+from numbakern.optim import FusedAdam
 
 SIZES = {"hidden_size": 16, "vocab_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
 EXPERTS = {"intermediate_size": 8, "num_local_experts": 4, "num_key_value_heads": 2, "head_dim": 8}
@@ -51,6 +52,32 @@ def layers(folder, model):
     torch.save(stored, folder / "layer-pickles.pt")
 
 
+def trainable(name):
+    if name == "layers":
+        moe = MoEFeedForward.from_float(torch.randn(2, 4), *torch.randn(3, 2, 4, 4), 2)
+        int8 = Int8Linear.from_float(torch.nn.Linear(4, 4))
+        return torch.nn.Sequential(int8, moe, torch.nn.Linear(4, 4))
+    model = tied("gpt_oss", **EXPERTS)
+    if name == "frozen embedding":
+        model.get_input_embeddings().requires_grad_(False)
+    return model
+
+
+def optimizers(folder):
+    """Each is over all of a model's parameters. Beside it are its first moments by name."""
+    stored = {}
+    for name in ("layers", "frozen embedding", "trained embedding"):
+        model = trainable(name)
+        optimizer = FusedAdam(model.named_parameters())
+        trained = {key: p for key, p in model.named_parameters() if p.requires_grad}
+        for param in trained.values():
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+        moments = {key: optimizer.state[param]["exp_avg"] for key, param in trained.items()}
+        stored[name] = optimizer.state_dict(), moments
+    torch.save(stored, folder / "optimizer-states.pt")
+
+
 @torch.no_grad()
 def main(folder):
     model, ids = tied("gpt_oss", **EXPERTS), torch.randint(24, (1, 7))
@@ -58,6 +85,7 @@ def main(folder):
     model.save_pretrained(folder / "tied")
     stored = {"ids": ids, "logits": model(ids).logits, "state_dict": model.state_dict()}
     torch.save(stored, folder / "tied-logits.pt")
+    optimizers(folder)
 
 
 if __name__ == "__main__":

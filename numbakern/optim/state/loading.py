@@ -22,9 +22,11 @@ from .layout import (
 )
 from .masters import wide
 from .pages import on_large_pages
+from .upgrading import upgraded
 
 
 def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[Group]:
+    saved = [*map(upgraded, groups, saved), *saved[len(groups) :]]
     sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved))
     if sizes != saved_sizes:
         raise ValueError(

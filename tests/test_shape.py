@@ -82,7 +82,7 @@ def test_tensors_arrive_as_views_of_their_own_memory(monkeypatch):
     layer, x, seen = random_layer().requires_grad_(False), torch.randn(3, 128).bfloat16(), []
     monkeypatch.setattr(sys.modules["numbakern.moe.forward"], "moe_feed_forward", spy)
     y = layer(x)
-    views, stored = [seen[0], seen[-1], seen[2].codes, seen[2].scales], layer.state_dict()
+    views, stored = [seen[0], seen[-1], *seen[2][:2]], layer.state_dict()
     tensors = [x, y, stored["cond_ffn.w1"], stored["cond_ffn.scales1"]]
     assert [view.ctypes.data for view in views] == [tensor.data_ptr() for tensor in tensors]
     assert [view.nbytes for view in views] == [tensor.nbytes for tensor in tensors]

@@ -31,7 +31,7 @@ from ..moe.kernels.combine import combine_kernel
 from ..moe.kernels.router import choose_kernel, logits_kernel
 from ..moe.kernels.sorting import sort_kernel
 from ..moe.planning import lay_out, task_experts
-from ..moe.tasks import GivenRoutes, Layer, Routing
+from ..moe.tasks import Layer, Routing
 from ..quantized import weights
 from ..quantized.kernels.packing import BLOCK, FLOATS, pack_kernel, packed_row_bytes
 from ..quantized.kernels.products import Layout, Place, Reading, Weights, most_batches
@@ -122,9 +122,7 @@ def _weights(codes: Array, scales: Array, kernels: _Kernels, batches: int) -> We
     for e in range(experts):
         put(places + e, Place(e * strides[0], e * scales.strides[0], 0))
     first, numbers = address_of(elements(codes)), address_of(elements(scales))
-    return Weights(
-        _bytes_at(first, codes.size), _bytes_at(numbers, 4 * scales.size), _bytes_at(0, 0), plan
-    )
+    return _bytes_at(first, codes.size), _bytes_at(numbers, 4 * scales.size), _bytes_at(0, 0), plan
 
 
 @register_jitable
@@ -147,7 +145,7 @@ def _gate(gate: Array, tokens: int) -> Weights:
     )
     put(records_in(plan, Reading), reading)
     codes = _bytes_at(address_of(elements(gate)), gate.itemsize * gate.size)
-    return Weights(codes, _bytes_at(0, 0), _bytes_at(0, 0), plan)
+    return codes, _bytes_at(0, 0), _bytes_at(0, 0), plan
 
 
 @register_jitable
@@ -179,7 +177,7 @@ def _run(x: Array, gate: Array, w1: Any, w2: Any, w3: Any, chosen: int, y: Array
     scores, up = _gate(gate, tokens), _weights(w3[0], w3[1], kernels, batches)
     gated, down = _weights(w1[0], w1[1], kernels, batches), _weights(w2[0], w2[1], kernels, batches)
     none = np.empty(0, np.int64)
-    routes = GivenRoutes(none, np.empty(0, np.float32))
+    routes = none, np.empty(0, np.float32)
     for first in range(0, len(x), tokens):
         part, out = x[first : first + tokens], y[first : first + tokens]
         loops.moe_feed_forward(part, scores, gated, down, up, routes, none, plan, scratch, out)

@@ -1,14 +1,14 @@
 """Records: named tuples that Python packs into memory and that kernels read back.
 
-A field is an `int`, a `bool`, a `float`, a pointer, a flat array or another record, as its
-annotation says. All are made of eight-byte words, so there is no padding to agree on.
+A field is an `int`, a `bool`, a `float`, a pointer, a flat array, a tuple or another record, as
+its annotation says. All are made of eight-byte words, so there is no padding to agree on.
 """
 
 import operator
 import struct
 from collections.abc import Callable
 from functools import cache
-from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numba import types
@@ -34,6 +34,8 @@ def field_type(annotation: Any) -> types.Type:
         if isinstance(to := annotation.__metadata__[0], types.Array):
             return to
         return PointerTo(to if isinstance(to, types.Type) else record_type(to))
+    if get_origin(annotation) is tuple:
+        return types.Tuple(list(map(field_type, get_args(annotation))))
     return _SCALARS.get(annotation) or record_type(annotation)
 
 
@@ -92,8 +94,11 @@ def _typed(value: Typed) -> tuple[int, int]:
 
 
 def _packer(kind: types.Type) -> Callable[[Any], Any]:
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, types.BaseNamedTuple):
         return packer(kind.instance_class)
+    if isinstance(kind, types.BaseTuple):
+        packers = list(map(_packer, kind))
+        return lambda parts: [w for pack, p in zip(packers, parts, strict=True) for w in pack(p)]
     if isinstance(kind, types.Array):
         return array_words
     return {types.float64: _float, PointerTo(DYNAMIC): _typed}.get(kind, _integer)

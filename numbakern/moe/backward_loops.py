@@ -38,7 +38,16 @@ from ..quantized.tasks import (
     transposed_tasks,
 )
 from .kernels.activate import ActivateBackJob, BiasBackJob
-from .tasks import GivenRoutes, Layer, combine, combining_tasks, own_rows, sort_by_expert, values_of
+from .tasks import (
+    GivenRoutes,
+    Layer,
+    combine,
+    combining_tasks,
+    own_rows,
+    routes_of,
+    sort_by_expert,
+    values_of,
+)
 
 Array = np.ndarray
 
@@ -116,7 +125,8 @@ def moe_backward(
     xs, y_grads = Rows(floats(x), dim), Rows(floats(grad), dim)
     hidden, x_grads = Rows(floats(sums), hidden_stride), Rows(floats(sums), x_stride)
 
-    slots = sort_by_expert(layer, elements(given.experts), tokens, room)
+    indices, p = routes_of(given, room)
+    slots = sort_by_expert(layer, indices, tokens, room)
     if slots.batch_count < 0:
         return -slots.batch_count
     own, adapted = own_rows(slots), slots.batch_count if len(adapters) else 0
@@ -144,14 +154,12 @@ def moe_backward(
         grad=sums,
         grad_stride=hidden_stride,
         slot_of=room.slot_of,
-        weights=elements(given.weights),
+        weights=p,
         weight_grads=elements(p_grad),
         inner=inner,
         limit=layer.limit,
     )
-    biases = BiasBackJob(
-        y_grad, elements(given.experts), w2, elements(p_grad), experts, chosen, dim
-    )
+    biases = BiasBackJob(y_grad, indices, w2, elements(p_grad), experts, chosen, dim)
     for choice in prange(tokens * chosen):
         run(layer.activate, slopes, choice)
         if bias_back:

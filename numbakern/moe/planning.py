@@ -20,9 +20,9 @@ from .kernels.activate import activate_kernel
 from .kernels.combine import combine_kernel
 from .kernels.router import EXPERTS, TOKENS, choose_kernel, logits_kernel
 from .kernels.sorting import sort_kernel
-from .tasks import GivenRoutes, Layer, Room, Routing
+from .tasks import Layer, Room, Routing
 
-NO_ROUTES = GivenRoutes(NO_INTEGERS, np.empty(0, np.float32))
+NO_ROUTES = NO_INTEGERS, np.empty(0, np.float32)
 
 
 class Gate(NamedTuple):

@@ -106,11 +106,8 @@ def check_router(x: Tensor, router: Router) -> Routes:
 def routes_in(indices: Tensor, weights: Tensor, first: int, tokens: int) -> GivenRoutes:
     """Views of some tokens' routes, which are contiguous, in int64 and float32."""
     chosen = indices.shape[-1]
-    experts, shares = (
-        rows_of(indices, first, tokens, chosen),
-        rows_of(weights, first, tokens, chosen),
-    )
-    return GivenRoutes(experts.ravel(), shares.ravel())
+    experts, shares = (rows_of(tensor, first, tokens, chosen) for tensor in (indices, weights))
+    return experts.ravel(), shares.ravel()
 
 
 @Prepared

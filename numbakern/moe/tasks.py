@@ -25,12 +25,8 @@ from .kernels.combine import TASK_CHANNELS, CombineJob
 from .kernels.router import TOKENS, ChooseJob, LogitsJob
 from .kernels.sorting import SortJob
 
-
-class GivenRoutes(NamedTuple):
-    """Each token's experts and their weights, both [T * A], or empty if a gate is to choose."""
-
-    experts: Table
-    weights: Annotated[np.ndarray, types.float32[::1]]
+# Each token's experts and their weights, both [T * A], or empty if a gate is to choose.
+GivenRoutes = tuple[Table, Annotated[np.ndarray, types.float32[::1]]]
 
 
 class Routing(NamedTuple):
@@ -75,9 +71,8 @@ class Layer(NamedTuple):
 
 @inline
 def routes_of(given: GivenRoutes, room: Room) -> tuple[Integers, Singles]:
-    if len(given.experts):
-        return elements(given.experts), elements(given.weights)
-    return room.experts, room.weights
+    experts, weights = given
+    return (elements(experts), elements(weights)) if len(experts) else (room.experts, room.weights)
 
 
 @inline

@@ -33,7 +33,7 @@ from .stored import Stored
 
 TASKS_PER_THREAD = 4  # or more, so that a thread that falls behind costs the others little
 MIN_TASK_ROWS = 8
-NO_WEIGHTS = Weights(NO_BYTES, NO_BYTES, NO_BYTES, table(Reading(Layout(0, 0, 0, 0), 0, 0, 0)))
+NO_WEIGHTS = NO_BYTES, NO_BYTES, NO_BYTES, table(Reading(Layout(0, 0, 0, 0), 0, 0, 0))
 
 
 class Form(NamedTuple):
@@ -99,7 +99,7 @@ def viewed(weights: Stored, **how: int) -> Weights:
     places = np.stack([_places(part, weights.shape) for part in parts], 1)
     reading = Reading(layout, len(places), _format(scales), _format(bias), **how)
     plan = np.concatenate([table(reading), places.ravel()])
-    return Weights(bytes_in(codes), bytes_in(scales), bytes_in(bias), plan)
+    return bytes_in(codes), bytes_in(scales), bytes_in(bias), plan
 
 
 def _matmul(format: WeightFormat, form: Form, tokens: int) -> tuple[Kernel, int, int]:

@@ -32,9 +32,8 @@ _padded = inline(padded)
 
 @inline
 def matrices(w: Weights) -> Matrices:
-    return Matrices(
-        elements(w.codes), elements(w.scales), elements(w.bias), records_in(w.plan, Reading)
-    )
+    codes, scales, bias, reading = w
+    return Matrices(elements(codes), elements(scales), elements(bias), records_in(reading, Reading))
 
 
 @inline

@@ -7,6 +7,7 @@ bfloat16. So the caller keeps the tensor alive, and in its place, for as long as
 
 import ctypes
 import sys
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -27,11 +28,15 @@ _FIRST = 1  # numpy would take a buffer at address 0 for none
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST))
 
 
+@lru_cache(maxsize=256)  # torch's allocator hands out the same few addresses again and again
+def _view(address: int, first: int, count: int, width: int, dtype: torch.dtype) -> np.ndarray:
+    start = address + first * width * dtype.itemsize
+    return np.ndarray((count, width), DTYPES[dtype], _MEMORY, start - _FIRST)
+
+
 def rows_of(tensor: Tensor, first: int, count: int, width: int) -> np.ndarray:
     """[count, width] of a contiguous tensor that is seen as rows of that width. It is not empty."""
-    dtype = DTYPES[tensor.dtype]
-    start = tensor.data_ptr() + first * width * dtype.itemsize
-    return np.ndarray((count, width), dtype, _MEMORY, start - _FIRST)
+    return _view(tensor.data_ptr(), first, count, width, tensor.dtype)
 
 
 def flat(tensor: Tensor) -> np.ndarray:

@@ -61,10 +61,8 @@ class Tables(Entries):
         on_rows(*self._tables, self._update, self._tasks, numbers, True)
 
     def sum_of_squared_grads(self) -> float:
-        kernel, sums = (
-            row_squares_kernel(self.variant.grad, self.variant.maths),
-            np.empty(self._tasks),
-        )
+        kernel = row_squares_kernel(self.variant.grad, self.variant.maths)
+        sums = np.empty(self._tasks)
         on_rows(*self._tables, kernel.address, self._tasks, sums, False)
         return sum(sums.tolist(), 0.0)
 

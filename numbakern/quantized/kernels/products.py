@@ -65,20 +65,15 @@ class Reading(NamedTuple):
     transposed: int = 0  # the address of the backward pass's matmul
 
 
-class Weights(NamedTuple):
-    """A matrix or a stack of them, as a parallel function takes it: views of the tensors' bytes.
-
-    Where each expert has tensors of its own, they are the first one's, and places lead to the rest.
-    """
-
-    codes: View
-    scales: View  # empty unless the format keeps them apart
-    bias: View  # or empty
-    plan: Table  # a `Reading`
+# A matrix or a stack, as a parallel function takes it: views of its codes, its scales and its bias,
+# of which the last two may be empty, and a `Reading`. Where each expert has tensors of its own, the
+# views are the first one's, and places lead to the rest. It has no names, since Numba takes about a
+# microsecond of each call to recognise a named tuple.
+Weights = tuple[View, View, View, Table]
 
 
 class Matrices(NamedTuple):
-    """The same, as a task takes it."""
+    """`Weights`, as a task takes them."""
 
     codes: Bytes
     scales: Bytes

@@ -6,14 +6,16 @@ The others only cost speed.
 
 import copy
 import ctypes
+import dis
 import gc
 import pickle
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, CodeType
 from typing import Any
 
 import numba
@@ -213,6 +215,13 @@ class Loop:
                 convention.return_native_none(builder)
 
 
+def _expect_loops(code: CodeType, found: int) -> None:
+    """Numba makes a plain `range` of a `prange` that it overlooks, and does not say so."""
+    if found != sum(step.argval == "prange" for step in dis.get_instructions(code)):
+        message = f"a prange of {code.co_name} runs on one thread; take any `if` out of its count"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 @cache
 def _loop_pipeline(lower_loop: Callable[[Loop], None], emit: Callable[[Any], bytes]) -> Any:
     class Library(codegen.JITCodeLibrary):
@@ -236,6 +245,8 @@ def _loop_pipeline(lower_loop: Callable[[Loop], None], emit: Callable[[Any], byt
         _name, lowering_class = "numbakern_lowering", Lowerer
 
         def run_pass(self, state: Any) -> Any:
+            statements = [one for block in state.func_ir.blocks.values() for one in block.body]
+            _expect_loops(state.func_id.code, sum(isinstance(s, parfor.Parfor) for s in statements))
             parfor.get_parfor_params(state.func_ir.blocks, False, {})
             state.reload_init.clear()  # which would start the threading layer on loading
             state.library = Library(state.targetctx.codegen(), state.func_id.func_qualname)

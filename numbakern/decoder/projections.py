@@ -110,13 +110,13 @@ def project(step_at: int, plan_at: int) -> None:
     x, tasks = floats(_singles(step.scratch, plan.x)), 0
     for number in range(plan.layer_count):
         w, packed = matrices(layers[number].weights), elements(step.scratch) + layers[number].packed
-        for task in prange(packing_tasks(w, plan.rows) if layers[number].packs else 0):
+        for task in prange(packing_tasks(w, plan.rows) * layers[number].packs):
             pack(x, w, packed, task)
         tasks += product_tasks(w, slots)
     for task in prange(tasks):
         _multiply(step, layers, slots, task)
     for number in range(plan.layer_count):
-        for row in prange(plan.rows if layers[number].reorder else 0):
+        for row in prange(plan.rows * (layers[number].reorder != 0)):
             _reorder(step.scratch, layers[number], row)
     for task in prange(plan.adapted):
         _adapt(step, layers, slots, x, task)

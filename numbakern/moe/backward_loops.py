@@ -134,7 +134,7 @@ def moe_backward(
     # Forward through w1 and w3, and backward through w2.
     for task in prange(packing_tasks(w1, tokens)):
         pack(xs.values, w1, room.x_for_w1, task)
-    for task in prange(packing_tasks(w3, tokens) if layer.packs_twice else 0):
+    for task in prange(packing_tasks(w3, tokens) * layer.packs_twice):
         pack(xs.values, w3, room.x_for_w3, task)
     for task in prange(product_tasks(w1, slots)):
         multiply(w1, slots, room.x_for_w1, gated, task)

@@ -55,22 +55,23 @@ def moe_feed_forward(
     # Route. A slot is one token at one of its experts, and a batch is some slots of one expert.
     for task in prange(scoring_tasks(gate, tokens)):
         score(gate, x, tokens, room.logits, task)
-    for token in prange(0 if len(given[0]) else tokens):
+    for token in prange(tokens * (len(given[0]) == 0)):
         choose(layer.routing, room.logits, experts, p, token)
     slots = sort_by_expert(layer, experts, tokens, room)
     if slots.batch_count < 0:
         return -slots.batch_count
+    adapted = slots.batch_count if len(adapters) else 0
 
     # Gather each batch's expert, dequantise it in registers, and multiply.
     for task in prange(packing_tasks(w1, tokens)):
         pack(x, w1, room.x_for_w1, task)
-    for task in prange(packing_tasks(w3, tokens) if layer.packs_twice else 0):
+    for task in prange(packing_tasks(w3, tokens) * layer.packs_twice):
         pack(x, w3, room.x_for_w3, task)
     for task in prange(product_tasks(w1, slots)):
         multiply(w1, slots, room.x_for_w1, gated, task)
         if layer.is_gated:
             multiply(w3, slots, room.x_for_w3, up, task)
-    for batch in prange(slots.batch_count if len(adapters) else 0):
+    for batch in prange(adapted):
         add_term(terms[0], slots, Rows(x, layer.dim), Rows(gated, layer.inner), scratch, batch)
         add_term(terms[2], slots, Rows(x, layer.dim), Rows(up, layer.inner), scratch, batch)
 
@@ -81,7 +82,7 @@ def moe_feed_forward(
         pack(gated, w2, room.hidden, task)
     for task in prange(product_tasks(w2, slots)):
         multiply(w2, slots, room.hidden, results, task)
-    for batch in prange(slots.batch_count if len(adapters) else 0):
+    for batch in prange(adapted):
         add_term(
             terms[1], slots, Rows(gated, layer.inner), Rows(results, layer.dim), scratch, batch
         )

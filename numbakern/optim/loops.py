@@ -98,9 +98,11 @@ def group_lookups(tensors: Table, lookups: Table, split: int, group: int, tasks:
     failure[0] = 0
     for chunk in prange(tasks):
         keep_failure(failure, run(split, job, chunk))
-    for bucket in prange(0 if failure[0] else tasks):
+    if failure[0]:
+        return failure[0]
+    for bucket in prange(tasks):
         run(group, job, bucket)
-    return failure[0]
+    return 0
 
 
 @threaded

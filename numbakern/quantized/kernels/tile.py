@@ -33,10 +33,16 @@ def micro_kernel(packing: Packing, height: int, width: int) -> Callable[..., Non
     sum_format = FLOAT32 if packing is FLOATS else INT32
     offset = CODE_OFFSET if packing is BYTES else 0
     cells = height * width
+    # For one token, a prefetch for each 8 bytes would be a fifth of the instructions.
+    is_unrolled = width == 1 and step <= 8
 
     @inline
     def widen(codes: Vector) -> Vector:
         return convert(codes ^ offset, format)
+
+    @inline
+    def add_vector(codes: Pointer, x: Pointer, k: int, lanes: Vector) -> Vector:
+        return dot(widen(load(codes + k, None, step)), load(x + k, None, step), lanes)
 
     @outline
     def add_block(
@@ -51,9 +57,17 @@ def micro_kernel(packing: Packing, height: int, width: int) -> Callable[..., Non
         if whole < count:
             rest = widen(load(codes + whole, count - whole, step))
             lanes = dot(rest, load(x + whole, None, step), lanes)
+        if is_unrolled:
+            while k + 4 * step <= whole:
+                prefetch(codes + ahead)
+                lanes = add_vector(codes, x, k + step, add_vector(codes, x, k, lanes))
+                lanes = add_vector(
+                    codes, x, k + 3 * step, add_vector(codes, x, k + 2 * step, lanes)
+                )
+                k, ahead = k + 4 * step, ahead + 4 * pace
         while k < whole:
             prefetch(codes + ahead)
-            lanes = dot(widen(load(codes + k, None, step)), load(x + k, None, step), lanes)
+            lanes = add_vector(codes, x, k, lanes)
             k, ahead = k + step, ahead + pace
         scaled = convert(lanes, FLOAT32) * load(pointer(header, FLOAT32))
         store(sums, load(sums, None, cells) + totals(scaled))

@@ -1,5 +1,6 @@
 """This package beside its last release, each in processes of its own, which take turns."""
 
+import compileall
 import tempfile
 import time
 from contextlib import ExitStack
@@ -44,6 +45,8 @@ def beside_the_release():
     with tempfile.TemporaryDirectory() as folder:
         released.unpack(COMMIT, folder)
         folders = {OURS: ROOT, RELEASE: folder}
+        for root in folders.values():  # as pip does
+            compileall.compile_dir(f"{root}/numbakern", quiet=1)
         for work in asked.WORKS:
             yield from _race(folders, work, 0, 6, 0.1, median)
         for work, loops in product(BUSY_WORKS, (1, 2)):  # a median would hide lost time slices

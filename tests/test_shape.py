@@ -6,8 +6,10 @@ import numba
 import numpy as np
 import pytest
 import torch
+from numba import prange
 
 from numbakern import Int8Linear
+from numbakern.codegen import threaded
 from numbakern.decoder.blocks import mixture
 from numbakern.moe import backward_loops, fused_experts
 from numbakern.moe import loops as moe
@@ -88,6 +90,29 @@ def test_tensors_arrive_as_views_of_their_own_memory(monkeypatch):
     assert [view.nbytes for view in views] == [tensor.nbytes for tensor in tensors]
     assert views[0].dtype == np.uint16
     x.untyped_storage().resize_(0)  # as FSDP does, and `Tensor.numpy()` would forbid
+
+
+def test_the_loops_count_no_references():
+    """One that did would leak its callers' arrays, and load Numba's runtime in every process."""
+    random_layer()(torch.randn(3, 128, requires_grad=True)).sum().backward()
+    FusedAdam([parameter(9)], max_grad_norm=1.0).step()
+    libraries = [result.library for kernel in KERNELS for result in kernel.overloads.values()]
+    assert len(libraries) >= 5
+    assert not any("@NRT_" in str(library._get_module_for_linking()) for library in libraries)
+
+
+def test_a_prange_that_numba_overlooks_is_reported(tmp_path, monkeypatch):
+    @threaded
+    @numba.njit(parallel=True, fastmath=True)
+    def fill(values, is_wanted):
+        for i in prange(len(values)):
+            values[i] = 0
+        for i in prange(len(values) if is_wanted else 0):
+            values[i] = 1
+
+    monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
+    with pytest.warns(RuntimeWarning, match="a prange of fill runs on one thread"):
+        fill(np.zeros(3), True)
 
 
 ALL_KINDS = """

@@ -10,21 +10,21 @@ import dis
 import gc
 import pickle
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from types import BuiltinFunctionType, CodeType
 from typing import Any
 
-import numba
+import numba.extending
 
 try:
     from numba.core import cgutils, codegen, compiler, serialize
     from numba.core.caching import NullCache
     from numba.core.compiler_lock import global_compiler_lock
     from numba.core.cpu_options import ParallelOptions
+    from numba.core.extending import _Intrinsic
     from numba.core.registry import cpu_target
     from numba.core.typing.templates import (
         AbstractTemplate,
@@ -79,6 +79,16 @@ class _UnoptimisedLibrary(_Library):  # type: ignore[misc, valid-type]
     def _optimize_final_module(self) -> None:
         """Left to our own pipeline."""
 
+    def _get_module_for_linking(self) -> Any:
+        """Numba's would copy it first, to keep a form that can run."""
+        if self._shared_module is None:  # type: ignore[has-type]
+            self._ensure_finalized()
+            self._shared_module = self._final_module
+            for function in self._final_module.functions:
+                if not function.is_declaration and function.linkage.name == "external":
+                    function.linkage = "linkonce_odr"
+        return self._shared_module
+
 
 @cache
 def _codegen() -> Any:
@@ -112,47 +122,48 @@ def compiling() -> Iterator[None]:
                 gc.enable()
 
 
-_outcomes: dict[Any, dict[Any, Any]] = defaultdict(dict)
-
-
-class _Operator(numba.types.Function):
+class _Remembering(numba.types.Function):
     """Numba tries dozens of templates at each `+`, several times over. This keeps the outcome."""
 
     def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
-        if any(isinstance(kind, (numba.types.Array, numba.types.BaseTuple)) for kind in args):
-            return super().get_call_type(context, args, kws)  # compiled by the caller's flags
-        outcomes = _outcomes[self]
-        if (key := tuple(args)) not in outcomes:
+        if kws or any(isinstance(kind, numba.types.Array) for kind in args):
+            return super().get_call_type(context, args, kws)  # it may follow the caller's flags
+        if (key := (self, *args)) not in _outcomes:
             try:
-                outcomes[key] = super().get_call_type(context, args, kws)
+                _outcomes[key] = super().get_call_type(context, args, kws)
             except numba.TypingError as error:
-                outcomes[key] = str(error)
-        if isinstance(outcomes[key], str):
-            raise numba.TypingError(outcomes[key])
-        return outcomes[key]
+                _outcomes[key] = str(error)
+        if isinstance(outcome := _outcomes[key], str):
+            raise numba.TypingError(outcome)
+        return outcome
 
 
-stand_ins: dict[Any, Any] = {}  # what our code means by a built-in function
+numba.extending.register_model(_Remembering)(numba.extending.models.OpaqueModel)
 
 
 class _Typing(type(cpu_target.typing_context)):  # type: ignore[misc]
+    """Numba's own typing context, under methods of ours."""
+
+    def __init__(self) -> None:
+        self.__dict__ = vars(cpu_target.typing_context)
+
     def resolve_value_type(self, value: Any) -> Any:
-        if not isinstance(value, BuiltinFunctionType):
-            return super().resolve_value_type(value)
-        kind = super().resolve_value_type(stand_ins.get(value, value))
-        return _operator(kind) if value.__module__ == "_operator" else kind
+        is_builtin = isinstance(value, BuiltinFunctionType)
+        is_operator = is_builtin and value.__module__ == "_operator"
+        value = stand_ins.get(value, value) if is_builtin else value
+        kind = super().resolve_value_type(value)
+        return _remembering(kind) if is_operator or isinstance(value, _Intrinsic) else kind
 
 
-@cache
-def _operator(kind: Any) -> _Operator:
-    return _Operator(kind.templates)
+stand_ins: dict[Any, Any] = {}  # what our code means by a built-in function
+_outcomes: dict[Any, Any] = {}
+_remembering, _typing = cache(lambda kind: _Remembering(kind.templates)), _Typing()
 
 
 class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
-        typing = self.state.typingctx = object.__new__(_Typing)
-        typing.__dict__ = vars(cpu_target.typing_context)
-        self.state.targetctx = self.state.targetctx.subtarget(typing_context=typing)
+        self.state.typingctx = _typing
+        self.state.targetctx = self.state.targetctx.subtarget(typing_context=_typing)
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
         # The last one only marks where arrays are to be freed.
         unused = _UNUSED_PASSES | (
@@ -374,9 +385,17 @@ def array_words(array: Any) -> list[int]:
     return [0, 0, array.size, array.itemsize, array.ctypes.data, array.size, array.itemsize]
 
 
+@lru_cache(maxsize=1)
+def _registered(count: int) -> dict[int, list[Any]]:
+    kinds: dict[int, list[Any]] = {}
+    for value, kind in builtin_registry.globals[:count]:
+        kinds.setdefault(id(value), []).append(kind)
+    return kinds
+
+
 def overloads_of(function: Any) -> list[Any]:
     """What `@overload` has registered to stand for a function in compiled code."""
-    kinds = [kind for value, kind in builtin_registry.globals if value is function]
+    kinds = _registered(len(builtin_registry.globals)).get(id(function), ())
     return [
         getattr(t, "_overload_func", t) for kind in kinds for t in getattr(kind, "templates", ())
     ]

@@ -92,7 +92,9 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: st
     return str(whole.get_llvm_str())
 
 
-def new_machine(is_near: bool = TARGET.is_x86 and os.name == "posix") -> llvm.TargetMachine:
+def new_machine(
+    is_near: bool = TARGET.is_x86 and os.name == "posix", level: int = 3
+) -> llvm.TargetMachine:
     """With the JIT's usual model of far addresses, x86 would load a loop's constants in each round.
 
     Near ones need a kernel's code and constants in one block, which `native.py` sees to.
@@ -102,7 +104,7 @@ def new_machine(is_near: bool = TARGET.is_x86 and os.name == "posix") -> llvm.Ta
     return llvm.Target.from_triple(TARGET.triple).create_target_machine(
         cpu=TARGET.cpu,
         features=TARGET.features,
-        opt=3,
+        opt=level,
         reloc="pic" if is_near else "static" if TARGET.is_x86 else "default",
         codemodel="small" if is_near else "jitdefault",
         jit=True,
@@ -123,7 +125,7 @@ def _run_passes(module: llvm.ModuleRef, level: int) -> None:
 def object_code_of_loops(module: llvm.ModuleRef) -> bytes:
     """For a `threaded` function, which only hands out tasks, and which Numba's engine loads."""
     _run_passes(module, level=1)
-    return bytes(_machine(is_near=False).emit_object(module))
+    return bytes(_machine(is_near=False, level=1).emit_object(module))
 
 
 def _optimise(code: str, symbol: str) -> llvm.ModuleRef:

@@ -96,13 +96,17 @@ class _Walk:
 
     def value(self, value: Any, names: tuple[str, ...]) -> Any:
         """Something whose repr tells `value` from any other. `names` may be a module's members."""
-        walk = partial(self.value, names=names)
-        if isinstance(value, (*_PLAIN, numba.types.Type)):
+        if isinstance(value, _PLAIN):
             return type(value).__name__, repr(value)
+        if isinstance(value, FunctionType):
+            return self.function(value)
+        walk, kind = partial(self.value, names=names), type(value)
         if isinstance(value, (tuple, list)):
-            return walk(type(value)), list(map(walk, value))
+            return kind.__name__ if kind in (tuple, list) else walk(kind), list(map(walk, value))
         if isinstance(value, dict):
-            return walk(list(value.items()))
+            return "dict", list(map(walk, value)), list(map(walk, value.values()))
+        if isinstance(value, numba.types.Type):
+            return kind.__name__, repr(value)
         if isinstance(value, (set, frozenset)):
             return sorted(repr(walk(item)) for item in value)
         if isinstance(value, np.ndarray):
@@ -110,8 +114,6 @@ class _Walk:
         if isinstance(value, CodeType):
             counts = value.co_argcount, value.co_kwonlyargcount
             return value.co_code, value.co_names, value.co_varnames, counts, walk(value.co_consts)
-        if isinstance(value, FunctionType):
-            return self.function(value)
         if isinstance(value, ModuleType):
             members = {name: vars(value)[name] for name in names if name in vars(value)}
             rest = tuple(name for name in names if not isinstance(members.get(name), ModuleType))

@@ -90,8 +90,9 @@ def add_factor_grads(
 ) -> None:
     """Of adapter `number`, from its matrix's inputs and the gradients of its results."""
     one = records_in(trained, Trained)[number]
-    to_a = LowRankJob(one.a_grad, inputs[0], thin_rows(one.back, scratch), inputs[1], ends)
-    to_b = LowRankJob(one.b_grad, grads[0], thin_rows(one.forward, scratch), grads[1], ends)
+    (input_slots, input_rows), (grad_slots, grad_rows) = inputs, grads
+    to_a = LowRankJob(one.a_grad, input_slots, thin_rows(one.back, scratch), input_rows, ends)
+    to_b = LowRankJob(one.b_grad, grad_slots, thin_rows(one.forward, scratch), grad_rows, ends)
     for task in prange(_outer_tasks(one.a_grad, experts)):
         run(one.outer, to_a, task)
     for task in prange(_outer_tasks(one.b_grad, experts)):

@@ -16,6 +16,7 @@ from .tasks import (
     choose,
     combine,
     combining_tasks,
+    is_routed,
     own_rows,
     routes_of,
     score,
@@ -55,7 +56,7 @@ def moe_feed_forward(
     # Route. A slot is one token at one of its experts, and a batch is some slots of one expert.
     for task in prange(scoring_tasks(gate, tokens)):
         score(gate, x, tokens, room.logits, task)
-    for token in prange(tokens * (len(given[0]) == 0)):
+    for token in prange(tokens * (not is_routed(given))):
         choose(layer.routing, room.logits, experts, p, token)
     slots = sort_by_expert(layer, experts, tokens, room)
     if slots.batch_count < 0:
@@ -99,7 +100,8 @@ def route(x: Array, router: Weights, plan: Table, logits: Array, routes: GivenRo
     """The first two loops, for autograd: fill `logits` [T, E] and `routes`, by a `Routing`."""
     hold_team(x.size * logits.shape[1] * 4)
     routing, tokens, gate, x = records_in(plan, Routing)[0], len(x), matrices(router), floats(x)
-    scores, experts, p = elements(logits), elements(routes[0]), elements(routes[1])
+    indices, weights = routes
+    scores, experts, p = elements(logits), elements(indices), elements(weights)
     for task in prange(scoring_tasks(gate, tokens)):
         score(gate, x, tokens, scores, task)
     for token in prange(tokens):

@@ -76,6 +76,12 @@ def routes_of(given: GivenRoutes, room: Room) -> tuple[Integers, Singles]:
 
 
 @inline
+def is_routed(given: GivenRoutes) -> bool:
+    experts, _ = given
+    return len(experts) > 0
+
+
+@inline
 def values_of(layer: Layer, room: Room, tokens: int) -> tuple[Floats, Floats, Floats]:
     """The results of w1, w3 and w2 for each slot. The last overwrite those that are done with."""
     second = room.values + tokens * layer.routing.chosen * layer.inner

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo demo-model test lint test-long test-arm test-install peers bench
+.PHONY: demo demo-model test test-all lint test-long test-arm test-install peers bench
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/demo.py
@@ -11,7 +11,11 @@ demo: $(VENV)/.runtime
 demo-model: $(VENV)/.dev
 	$(BIN)/numbakern generate ibm-granite/granite-3.1-1b-a400m-instruct --prompt "What is a heron?"
 
+# About three minutes on two cores, once the kernels are cached.
 test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long and not slow"
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not long"
 
 lint: $(VENV)/.dev

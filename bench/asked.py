@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from functools import lru_cache, partial
+from functools import cache
 
 import torch
 
@@ -16,77 +16,22 @@ import numbakern
 from numbakern.speedtest import layers, optimizers
 
 
-def _step(tensors, size, dtype=torch.float32, **options):
-    step = numbakern.optim.FusedAdamW(
-        optimizers.parameters([size] * tensors, dtype), **options
-    ).step
+def _layer():
+    return layers.MoEWorkload(layers.SHAPES["Granite"]).contender(layers.ours, 1).run
+
+
+def _step():
+    step = numbakern.optim.FusedAdamW(optimizers.parameters([1 << 16] * 200)).step
     return lambda _: step()
 
 
-def _sparse_step():
-    table, rows = torch.randn(100_000, 64), torch.randint(100_000, (1, 16_384))
-    table.grad = torch.sparse_coo_tensor(
-        rows, torch.randn(16_384, 64), table.shape, check_invariants=True
-    )
-    step = numbakern.optim.FusedSparseAdam([table]).step
-    return lambda _: step()
+WORKS = {"MoE Granite, 1 token": _layer, "AdamW, 200 x 64K": _step}
 
 
-def _forward(workload, tokens):
-    return workload().contender(layers.ours, tokens).run
-
-
-def _moe(name):
-    return layers.MoEWorkload(layers.SHAPES[name])
-
-
-def _training(tokens):
-    work = _moe("Granite")
-    x = work.inputs(tokens)[0].clone().requires_grad_()
-    run = torch.enable_grad()(lambda layer: layer(x).sum().backward())
-    return lambda turn: run(work.layers[turn % len(work.layers)])
-
-
-def _model(prompt, answer):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from numbakern.integrations.transformers import quantize_model
-
-    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 6}
-    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 12_288}
-    config = AutoConfig.for_model(
-        "granitemoe", num_local_experts=32, num_experts_per_tok=8, **sizes
-    )
-    model = quantize_model(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval())
-    ids = torch.randint(3, 12_288, (64, 1, prompt))
-    options = {"min_new_tokens": answer, "max_new_tokens": answer, "pad_token_id": 0}
-    return lambda turn: model.generate(ids[turn % 64], do_sample=False, **options)
-
-
-WORKS = {
-    "AdamW, 1000 x 1K": partial(_step, 1000, 1 << 10),
-    "AdamW, 1 x 1K": partial(_step, 1, 1 << 10),
-    "AdamW, 1 x 128K": partial(_step, 1, 1 << 17),
-    "AdamW, 200 x 64K": partial(_step, 200, 1 << 16),
-    "AdamW with clipping, 200 x 64K": partial(_step, 200, 1 << 16, max_grad_norm=1.0),
-    "AdamW, 1 x 64M bf16": partial(_step, 1, 1 << 26, torch.bfloat16),
-    "Sparse Adam, 16K lookups": _sparse_step,
-    "Linear 1024 x 1024, 1 token": partial(_forward, partial(layers.LinearWorkload, 1024, 1024), 1),
-    "MoE Granite, 1 token": partial(_forward, partial(_moe, "Granite"), 1),
-    "MoE Granite, 16 tokens": partial(_forward, partial(_moe, "Granite"), 16),
-    "MoE Granite, 512 tokens": partial(_forward, partial(_moe, "Granite"), 512),
-    "MoE Granite, 64 tokens and back": partial(_training, 64),
-    "MoE Mixtral, 1 token": partial(_forward, partial(_moe, "Mixtral"), 1),
-    "Six Granite layers, an answer of 16": partial(_model, 1, 16),
-    "Six Granite layers, a prompt of 256": partial(_model, 256, 1),
-}
-
-
-@lru_cache(maxsize=2)
+@cache
 def _ready(work):
-    torch.manual_seed(0)
     call = WORKS[work]()
-    for turn in range(3):
+    for turn in range(30):
         call(turn)
     return call
 

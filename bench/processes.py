@@ -26,7 +26,7 @@ FIRST_CALLS = {
 }
 
 
-def first_call(job, folder=None, warm_calls=1):
+def first_call(job, folder=None):
     """From after torch's own imports, which for any optimizer include its compiler's."""
     code = (
         "import time, torch; torch.optim.SGD([torch.ones(1)]); t = time.perf_counter(); "
@@ -34,7 +34,7 @@ def first_call(job, folder=None, warm_calls=1):
     )
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBAKERN_CACHE_DIR": cache}
-        for state in ("cold", *["warm"] * warm_calls):
+        for state in ("cold", "warm"):
             command = [sys.executable, "-W", "ignore", "-c", code]
             yield state, float(subprocess.check_output(command, cwd=folder, env=environment))
 

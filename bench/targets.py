@@ -208,8 +208,7 @@ def thread_targets(find: Lookup) -> Iterator[Target]:
 
 
 def release_targets(find: Lookup) -> Iterator[Target]:
-    cases = dict.fromkeys(r.case for r in find.results if r.suite == regressions.SUITE)
-    ratios = [find.ratio(regressions.SUITE, case, regressions.RELEASE) for case in cases]
+    ratios = [r.value for r in find.results if r.suite == regressions.SUITE]
     yield Target(regressions.SUITE, "speed in the worst case", min(ratios, default=None), 0.97)
 
 

@@ -14,7 +14,6 @@ from numbakern.speedtest import layers, optimizers
 from numbakern.speedtest.timing import OURS, Contender, Result, race, with_numba
 
 ARRAYS = f"{OURS}.arrays"
-BUSY_WORKS = ("MoE Granite, 1 token", "AdamW, 200 x 64K")
 ROOT = Path(__file__).parent.parent
 
 
@@ -52,11 +51,11 @@ def busy_machine():
                 stack, ROOT, never_rest, OMP_WAIT_POLICY="passive"
             ),
         }
-        for ask, work in product(children.values(), BUSY_WORKS):
+        for ask, work in product(children.values(), asked.WORKS):
             ask(work, 0)
         for loops in (1, 2, 3):
             asked.keep_a_core_busy(stack)
-            for work in BUSY_WORKS:
+            for work in asked.WORKS:
                 times = {name: [] for name in children}
                 for name, ask in list(children.items()) * 3:
                     times[name] += ask(work, 1)

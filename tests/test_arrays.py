@@ -167,6 +167,7 @@ def test_quantize_follows_the_stored_formats_rule():
         arrays.quantize(np.full((2, 2), np.nan))
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_no_setting_changes(tmp_path):
     code = """
         import multiprocessing, numba.core.event, numpy as np, torch
@@ -188,6 +189,7 @@ def test_a_second_process_compiles_nothing_and_no_setting_changes(tmp_path):
 
 
 @pytest.mark.parametrize("layer", ["workqueue", "omp"])
+@pytest.mark.slow
 def test_threads_and_a_forked_child_never_start_numbas_layer(layer):
     code = """
         import multiprocessing, numba, numpy as np

@@ -134,6 +134,7 @@ ALL_KINDS = """
 """
 
 
+@pytest.mark.slow
 def test_without_numbas_hook_the_loops_give_the_same_bits_on_its_own_threads():
     start = """
         import hashlib, numba, torch

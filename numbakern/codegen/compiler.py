@@ -22,6 +22,7 @@ from .records import field_type
 from .target import TARGET
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_CAN_BE_NEAR = TARGET.is_x86 and os.name == "posix"
 
 
 def inline(function: Function) -> Function:
@@ -92,9 +93,7 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], symbol: st
     return str(whole.get_llvm_str())
 
 
-def new_machine(
-    is_near: bool = TARGET.is_x86 and os.name == "posix", level: int = 3
-) -> llvm.TargetMachine:
+def new_machine(is_near: bool = _CAN_BE_NEAR, level: int = 3) -> llvm.TargetMachine:
     """With the JIT's usual model of far addresses, x86 would load a loop's constants in each round.
 
     Near ones need a kernel's code and constants in one block, which `native.py` sees to.

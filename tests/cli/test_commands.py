@@ -53,6 +53,7 @@ def test_info_warns_of_what_costs_speed(threads, facts, message, monkeypatch, se
     assert message in next(info.warnings())
 
 
+@pytest.mark.slow
 def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     assert main(["warmup"]) == 0
     code = """if True:

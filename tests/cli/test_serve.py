@@ -13,6 +13,8 @@ from tests.support import start_python
 from tests.tiny_chat import saved_chat
 from tests.tiny_models import tiny_model
 
+pytestmark = pytest.mark.slow
+
 openai = pytest.importorskip("openai")
 peft = pytest.importorskip("peft")
 serving = pytest.importorskip("numbakern.integrations.serving", exc_type=ImportError)

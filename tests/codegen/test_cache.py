@@ -31,6 +31,7 @@ def start(folder, source=ROOT, **environment):
     )
 
 
+@pytest.mark.slow
 def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
     folder = tmp_path / "cache"
     cold = [finish(process) for process in [start(folder) for _ in range(4)]]
@@ -50,11 +51,13 @@ def test_cache_through_races_damage_edits_and_other_cpus(tmp_path):
 
 
 @pytest.mark.skipif(not HOST.is_x86, reason="it names a level of x86")
+@pytest.mark.slow
 def test_a_cache_for_one_level_serves_any_cpu_that_has_it(tmp_path):
     assert finish(start(tmp_path, NUMBAKERN_CPU="sse2")) == COMPILED
     assert finish(start(tmp_path, NUMBAKERN_CPU="sse2", NUMBA_CPU_NAME="generic")) == CACHED
 
 
+@pytest.mark.slow
 def test_each_zipped_version_runs_its_own_code(tmp_path):
     edits = {
         "optim/rules/sgd.py": ("multiply_add(-h.lr,", "multiply_add(+h.lr,", "1.5"),
@@ -70,6 +73,7 @@ def test_each_zipped_version_runs_its_own_code(tmp_path):
         assert finish(start(tmp_path / "cache", archive)) == f"True 0 {result}\n"
 
 
+@pytest.mark.slow
 def test_kernels_run_with_nowhere_to_write(tmp_path):
     (tmp_path / "file").touch()  # nothing can be made below a file, even by root
     assert finish(start("", HOME=tmp_path / "file", XDG_CACHE_HOME="")) == COMPILED

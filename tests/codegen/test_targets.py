@@ -6,6 +6,8 @@ from numbakern.codegen import target
 from numbakern.codegen.target import LEVELS, TARGET, runs_here
 from tests.support import IS_LONG, finish, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 KERNEL_TESTS = [
     "tests/codegen/test_vocabulary.py",
     "tests/optim/test_properties.py",
@@ -28,7 +30,7 @@ INSTRUCTIONS = {
 
 
 def levels(names, quick):
-    """Each compiles for minutes, so `make test` takes a few, and `make test-long` all."""
+    """Each compiles for minutes, so `make test-all` takes a few, and `make test-long` all."""
     return [
         name if name in quick and not IS_LONG else pytest.param(name, marks=pytest.mark.long)
         for name in names

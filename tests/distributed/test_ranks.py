@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support import finish, run_python, start_python
+
+pytestmark = pytest.mark.slow
 
 
 def run_ranks(module, folder, ranks):

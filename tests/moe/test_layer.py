@@ -198,6 +198,7 @@ def test_the_routes_have_second_derivatives(renormalize):
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.slow
 def test_many_experts_and_tokens_stay_within_the_scratch_limit(renormalize):
     code = f"""
         import torch

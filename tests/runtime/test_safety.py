@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import finish, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 SETUP = """
         import torch
         from numbakern.optim import FusedAdam

@@ -21,7 +21,7 @@ from numbakern.speedtest.timing import SETTLE_SECONDS, Result
 from tests.support import random_stored
 
 COMMIT, SUITE = "8de2c02", "Speed over the last release"
-SECONDS = 8  # for each case
+SECONDS = 6  # for each case
 
 
 def _imported(folder):
@@ -154,7 +154,7 @@ def _starting_up(folders):
     for folder in folders:  # as pip does
         compileall.compile_dir(Path(folder, "numbakern"), quiet=1)
     for job in processes.FIRST_CALLS:
-        turns = [dict(processes.first_call(job, folders[side])) for side in (0, 1) * 9]
+        turns = [dict(processes.first_call(job, folders[side])) for side in (0, 1) * 5]
         for state in ("cold", "warm"):
             pairs = zip(turns[::2], turns[1::2], strict=True)
             yield f"Start-up, {job}, {state}", median(b[state] / a[state] for a, b in pairs)

@@ -11,7 +11,8 @@ from ._compat import cgutils
 from .datatypes import ADDRESS, I8, I64, Definition, PointerTo, Shape, each, resize
 from .formats import DYNAMIC, DYNAMIC_FORMATS, NUMPY_FORMATS, VIEWED_FLOATS, Format
 from .records import record_type, size_of
-from .vectors import literal, operation
+from .target import CACHE_LINE
+from .vectors import given, literal, operation
 
 
 def _pointee(argument: types.Type) -> types.Type:
@@ -143,7 +144,7 @@ def exists(_: Any, address: Any) -> Definition:
 
 
 @operation
-def stack(_: Any, format: Any, count: Any) -> Definition:
+def stack(_: Any, format: Any, count: Any, alignment: Any = None) -> Definition:
     """Room for a compile-time `count` of numbers or records, uninitialised, until the
     function returns.
     """
@@ -151,10 +152,10 @@ def stack(_: Any, format: Any, count: Any) -> Definition:
     def emit(builder: ir.IRBuilder, *_: Any) -> Any:
         with builder.goto_entry_block():
             room = builder.alloca(ir.ArrayType(I8, literal(count) * _size(_pointee(format))))
-        room.align = 64
+        room.align = literal(alignment, CACHE_LINE)
         return builder.bitcast(room, ADDRESS)
 
-    return each(PointerTo(_pointee(format)), (format, count), emit)
+    return each(PointerTo(_pointee(format)), given(format, count, alignment), emit)
 
 
 def _fan_out(

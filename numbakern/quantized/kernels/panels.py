@@ -48,6 +48,9 @@ from .spans import MAX_SPAN_BYTES, SPAN, span_bytes, span_finder
 VECTORS, TOKENS = (2, 6) if TARGET.registers == 32 else (4, 2)
 ROWS = VECTORS * LANES
 TILE = ROWS * TOKENS
+# With 16 registers, `add_span` keeps its sums on the stack, unaligned. One that lay across two
+# pages would slow its thread by a third. So its caller's frame starts on a page.
+_PAGE = 4096
 ALL_SUMS = ROWS * MAX_TOKENS
 # Where a decoded row's header has them, in words. The second halves' follow the first halves'.
 OFFSETS, SECOND = GROUPS, 2 * GROUPS
@@ -122,7 +125,7 @@ def panels(format: WeightFormat, packing: Packing) -> Callable[[Product], None]:
     @outline
     def multiply(product: Product) -> None:
         layout, tokens = product.layout, product.tokens
-        panel, sums = stack(FLOAT32, panel_words), stack(FLOAT32, ALL_SUMS)
+        panel, sums = stack(FLOAT32, panel_words, _PAGE), stack(FLOAT32, ALL_SUMS)
         for first_row in range(product.first, min(product.first + product.size, layout.rows), ROWS):
             rows = min(layout.rows - first_row, ROWS)
             bias = load(product.matrix.bias + first_row, rows, ROWS)

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 from functools import cache, partial
 from importlib import import_module
-from itertools import count, product
+from itertools import chain, count, product
 from pathlib import Path
 from statistics import mean, median
 
@@ -154,19 +154,25 @@ def _starting_up(folders):
     for folder in folders:  # as pip does
         compileall.compile_dir(Path(folder, "numbakern"), quiet=1)
     for job in processes.FIRST_CALLS:
-        turns = [dict(processes.first_call(job, folders[side])) for side in (0, 1) * 5]
-        for state in ("cold", "warm"):
-            pairs = zip(turns[::2], turns[1::2], strict=True)
-            yield f"Start-up, {job}, {state}", median(b[state] / a[state] for a, b in pairs)
+        turns = [dict(processes.first_call(job, folders[side])) for side in (0, 1) * 7]
+        for state in ("cold", "warm"):  # the quickest, since others' work only ever adds time
+            ours, theirs = (min(turn[state] for turn in turns[side::2]) for side in (0, 1))
+            yield f"Start-up, {job}, {state}", theirs / ours
+
+
+def _results(ratios):
+    return [Result(SUITE, f"at {COMMIT}", 1, case, value=ratio) for case, ratio in ratios]
 
 
 @torch.no_grad()
-def beside_the_release():
-    with tempfile.TemporaryDirectory() as renamed, tempfile.TemporaryDirectory() as folder:
-        packages, ratios = (numbakern, _imported(renamed)), {}
-        for cases in (_optimizers, _layers, _decoders):
-            ratios |= {case: _in_turns(*calls) for case, calls in cases(packages)}
+def in_one_process():
+    with tempfile.TemporaryDirectory() as folder:
+        packages = numbakern, _imported(folder)
+        cases = chain(_optimizers(packages), _layers(packages), _decoders(packages))
+        return _results((case, _in_turns(*calls)) for case, calls in cases)
+
+
+def in_several():
+    with tempfile.TemporaryDirectory() as folder:
         released.unpack(COMMIT, folder)
-        for cases in (_beside_busy_loops, _starting_up):
-            ratios |= dict(cases((ROOT, folder)))
-    return [Result(SUITE, f"at {COMMIT}", 1, case, value=ratio) for case, ratio in ratios.items()]
+        return _results(chain(_beside_busy_loops((ROOT, folder)), _starting_up((ROOT, folder))))

@@ -63,7 +63,8 @@ SECTIONS = {
     "backends": ("threads", "backends", (), {}),
     "busy": ("threads", "busy_machine", (), {}),
     "start-up": ("processes", "start_up", (), {}),
-    "release": ("regressions", "beside_the_release", (), {}),
+    "release": ("regressions", "in_one_process", (), {}),
+    "release-processes": ("regressions", "in_several", (), {}),
     "serial": ("processes", "serial_share", (), {}),
     "ranks": ("processes", "two_ranks", (), {}),
 }

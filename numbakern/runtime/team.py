@@ -36,6 +36,7 @@ from .clock import nap, now
 MAX_SHARES = 16  # every member looks at each, in every loop
 MAX_TASKS = 1 << 30  # a share's word holds two numbers of tasks
 SPIN_NANOSECONDS = 200_000  # longer than most tasks. After that, their thread may need this core.
+MAX_TASK_NANOSECONDS = 1_000_000  # one that seems longer has probably lost its core meanwhile
 
 # A team is these words. What different threads write lies in different cache lines.
 _LINE = CACHE_LINE // 8
@@ -59,7 +60,7 @@ def own_team() -> Pointer:
 
 
 @outline
-def _wait_while_below(counter: Pointer, wanted: int) -> int:
+def _wait_while_below(counter: Pointer, wanted: int, patience: int) -> int:
     """Returns about how many nanoseconds that took, if they were more than a few."""
     since = waited = spins = 0
     while observe(counter) < wanted:
@@ -68,7 +69,7 @@ def _wait_while_below(counter: Pointer, wanted: int) -> int:
         if spins % 64 == 0:
             since = since or now()
             waited = abs(now() - since)
-            if waited > SPIN_NANOSECONDS:
+            if waited > SPIN_NANOSECONDS + patience:
                 nap()
     return abs(now() - since) if since else 0
 
@@ -107,7 +108,7 @@ def share_loop(body: int, closure: int, tasks: int) -> None:
         first = stop
     publish(team + PUBLISHED, team[PUBLISHED] + 1)
     team[AWAITED] += tasks - _help(team, team[LEADER])
-    team[BUSY] -= _wait_while_below(team + FINISHED, team[AWAITED])
+    team[BUSY] -= _wait_while_below(team + FINISHED, team[AWAITED], 0)
 
 
 @inline
@@ -135,8 +136,11 @@ def serve(member: int, may_lead: int, address: int) -> None:
         return
     seen = observe(team + PUBLISHED)
     while not observe(team + IS_OVER):
-        done = _help(team, member)
+        start, done = now(), _help(team, member)
         if done:
             fetch_add(team + FINISHED, done)
-        _wait_while_below(team + PUBLISHED, seen + 1)
+        # Another's last task may take as long as ours did. On a busy machine, a nap before it ends
+        # would give up this core for a time slice, and the pool waits for every thread.
+        task_time = min((now() - start) // max(done, 1), MAX_TASK_NANOSECONDS)
+        _wait_while_below(team + PUBLISHED, seen + 1, 2 * task_time)
         seen = observe(team + PUBLISHED)

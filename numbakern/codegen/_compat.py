@@ -63,7 +63,7 @@ try:
 except (ImportError, AttributeError):
     HAS_LOOP_HOOK = False
 
-# Our code has no use for these passes, which would take a fifth of the time to compile it.
+# Our code has no use for these passes, which would only add to the time to compile it.
 _UNUSED_PASSES = {
     *("with_lifting", "inline_closure_likes", "make_function_op_code_to_jit_function"),
     *("inline_inlinables", "find_literally", "literal_unroll", "LiteralPropagation"),
@@ -107,7 +107,7 @@ def target_context() -> Any:
 def compiling() -> Iterator[None]:
     """Hold Numba's lock, and overrule NUMBA_DISABLE_JIT: a kernel cannot run as plain Python.
 
-    The garbage collector waits meanwhile. Its walks over torch's objects would add a fifth.
+    The garbage collector waits meanwhile. It would walk torch's objects again and again.
     """
     with global_compiler_lock:
         numba.config.reload_config()  # now, or the compiler would do it and undo the next line

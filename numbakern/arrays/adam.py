@@ -16,6 +16,7 @@ from ..codegen import (
     records_in,
     stack,
 )
+from ..codegen.records import words_in
 from ..optim.loops import ENTRY_WORDS, Dense, fused_step
 from ..optim.options import precision
 from ..optim.rules.adam import adam
@@ -31,7 +32,7 @@ from .addresses import by_dtype
 from .checks import check_adam
 
 Array = np.ndarray
-_PLAN_WORDS = len(Dense._fields)
+_PLAN_WORDS = words_in(Dense)
 
 
 def _update_kernel(format: Format) -> Kernel:

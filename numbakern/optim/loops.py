@@ -23,13 +23,14 @@ from ..codegen import (
     threaded,
     void,
 )
+from ..codegen.records import words_in
 from .sparse.grouping import GroupJob, Lookups
 from .sparse.kernels import RowsJob
 from .step.kernels import Line, Part, SquaresJob, entries_of, part_of
 from .step.runs import Entry
 
 _BYTES_PER_ELEMENT = 8  # roughly, for deciding whether to wake other threads
-ENTRY_WORDS = len(Entry._fields)
+ENTRY_WORDS = words_in(Entry)
 _BUCKET_BYTES = 1 << 15  # a guess at a sparse task's work, by which two of them do
 
 

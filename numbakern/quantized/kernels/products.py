@@ -23,6 +23,7 @@ from ...codegen import (
     pointer,
     stack,
 )
+from ...codegen.records import words_in
 
 MAX_TOKENS = 132  # in one batch: weights are read once for this many, whose sums fit the stack
 
@@ -87,7 +88,7 @@ class Batch(NamedTuple):
     tokens: int
 
 
-BATCH_WORDS = len(Batch._fields)
+BATCH_WORDS = words_in(Batch)
 
 
 class Slots(NamedTuple):

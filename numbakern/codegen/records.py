@@ -82,7 +82,7 @@ def words_in(record: Any) -> int:
 
 
 def _integer(value: Any) -> tuple[int]:
-    return (operator.index(value),)
+    return (value if isinstance(value, int) else operator.index(value),)  # a subclass stays one
 
 
 def _float(value: Any) -> tuple[int]:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 import transformers
 
-from numbakern.decoder.sampling import Sampling, sample
+from numbakern.engine.sampling import Sampling, sample
 from numbakern.speedtest.timing import OURS, Contender, race
 
 VOCABULARY = 150_000

@@ -12,8 +12,10 @@ from .runtime.threads import get_backend, set_backend
 
 if TYPE_CHECKING:
     from . import arrays, decoder, lang, optim
+    from .engine import Engine
 
 __all__ = [
+    "Engine",
     "Int8Linear",
     "QuantizedWeight",
     "arrays",
@@ -31,6 +33,8 @@ def __getattr__(name: str) -> Any:
     """The modules that register no operator with torch are imported on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "Engine":
+        return import_module(".engine", __name__).Engine
     return import_module(f".{name}", __name__)
 
 

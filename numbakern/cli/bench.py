@@ -6,14 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
+from ..engine.opening import positions_of
 from ..integrations.loading import load
 from ..runtime.machine import share_of_cores
 from ..speedtest import models, report, suites
-from . import loading
 from .info import describe, warnings
-from .models import positive
-from .progress import progress
+from .loading import positive
 
 QUIET_SHARE = 0.85  # one other busy thread among eight cores leaves about this
 DEPTHS, SPARE_POSITIONS = (0, 512, 2048), 512
@@ -37,7 +37,7 @@ def _model_races(arguments: argparse.Namespace) -> list[suites.Race]:
     from ..integrations.transformers import native  # once transformers is checked
 
     print(f"{type(model).__name__}, on {native.which_path(model)}", flush=True)
-    positions = loading.positions(model.config.get_text_config()) or sys.maxsize
+    positions = positions_of(model.config.get_text_config()) or sys.maxsize
     depths = [
         d for d in DEPTHS if not d or (d + SPARE_POSITIONS <= positions and not arguments.quick)
     ]
@@ -64,7 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         races = suites.demo() if arguments.quick else suites.tour()
     shares = [share_of_cores(torch.get_num_threads())]
-    results = [result for race in progress(races, "measuring") for result in race()]
+    shown = tqdm(races, "measuring", leave=False, disable=None)
+    results = [result for race in shown for result in race()]
     shares.append(share_of_cores(torch.get_num_threads()))
     print(report.table(results))
     print("\nA ratio is that contender's time over ours. For the limit, it is the share we reach.")

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
-
-from . import compiling, loading, models, prompts, sampling
-from .conversation import Continuer, Message, encode
-from .streaming import Streamer, answer_in
+from ..engine import Engine, Stream
+from ..models.tokenizer import Message
+from . import flags, loading, prompts
+from .streaming import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument(
         "--max-new-tokens",
-        type=models.positive,
+        type=loading.positive,
         default=2048,
         metavar="N",
         help="of each answer; default: 2048",
     )
-    sampling.add_arguments(parser)
+    flags.add_arguments(parser)
 
 
 def _tell(text: str) -> None:
@@ -45,8 +44,8 @@ def _lines() -> Iterator[str]:
 
 
 @contextmanager
-def _stopping_at_ctrl_c() -> Iterator[Any]:
-    """A stopping criterion, so that the cache is left whole. A second Ctrl-C does not wait."""
+def _closed_at_ctrl_c(stream: Stream) -> Iterator[None]:
+    """The answer ends with the step that is under way. A second Ctrl-C does not wait."""
     is_pressed = False
 
     def press(*_: Any) -> None:
@@ -54,67 +53,65 @@ def _stopping_at_ctrl_c() -> Iterator[Any]:
         if is_pressed:
             raise KeyboardInterrupt
         is_pressed = True
+        stream.close()
 
     before = signal.signal(signal.SIGINT, press)
     try:
-        yield lambda *_, **__: torch.tensor([is_pressed])
+        yield
     finally:
         signal.signal(signal.SIGINT, before)
 
 
-def _opening(arguments: argparse.Namespace, tokenizer: Any) -> list[Message]:
+def _opening(arguments: argparse.Namespace, engine: Engine) -> list[Message]:
     """The messages before the first turn, once the template is known to take them."""
-    if not tokenizer.chat_template:
+    if not engine.tokenizer.templates:
         raise ValueError(
             f"{arguments.model} has no chat template; "
             "choose its instruct version, or use `numbakern generate`"
         )
     if not arguments.system:
         return []
-    from jinja2 import TemplateError
-
     prompts.check_unicode("--system", arguments.system)
     system, user = {"role": "system", "content": arguments.system}, {"role": "user", "content": "."}
-    with suppress(TemplateError):
-        if encode(tokenizer, [system, user]) != encode(tokenizer, [user]):
+    with suppress(ValueError):
+        if engine.tokenizer.render([system, user]) != engine.tokenizer.render([user]):
             return [system]
     raise ValueError("this model's chat template has no use for --system; leave it out")
 
 
+def _ask(engine: Engine, messages: list[Message], most: int, options: dict[str, Any]) -> Stream:
+    prompts.check_unicode("that message", messages[-1]["content"])
+    tokens, marks = engine.encode_chat(messages)
+    if len(tokens) >= engine.context:
+        raise ValueError(
+            f"the context is full: that message makes {len(tokens)} tokens, and the model has "
+            f"{engine.context} positions; send a shorter one, or start a new chat"
+        )
+    room = min(most, engine.context - len(tokens))
+    return engine.submit(engine.request(tokens, room, marks, **options))
+
+
 def run(arguments: argparse.Namespace) -> None:
-    config, tokenizer = loading.config(arguments), loading.tokenizer(arguments)
-    messages, positions = _opening(arguments, tokenizer), loading.positions(config) or sys.maxsize
-    continued, options = Continuer(loading.model(arguments)), sampling.start(arguments)
+    engine = loading.engine(arguments, kept_bytes=0)
+    messages, options = _opening(arguments, engine), flags.start(arguments)
     for line in _lines():
-        asked = [*messages, {"role": "user", "content": line}]
+        asked: list[Message] = [*messages, {"role": "user", "content": line}]
         try:
-            prompts.check_unicode("that message", line)
-            tokens = encode(tokenizer, asked)
-            loading.check_tokens("that message", tokens, config)
+            stream = _ask(engine, asked, arguments.max_new_tokens, options)
         except ValueError as error:
             _tell(str(error))
             continue
-        if (room := min(positions - len(tokens), arguments.max_new_tokens)) < 1:
-            _tell(
-                f"the context is full: that message makes {len(tokens)} tokens, and the model has "
-                f"{positions} positions; send a shorter one, or start a new chat"
-            )
-            continue
         try:
-            with compiling.shown() as stop_showing, _stopping_at_ctrl_c() as is_stopped:
-                answer = continued(
-                    tokens,
-                    max_new_tokens=room,
-                    streamer=Streamer(tokenizer, stop_showing),
-                    stopping_criteria=[is_stopped],
-                    **options,
-                )
+            with _closed_at_ctrl_c(stream):
+                answer = show(stream)
         except KeyboardInterrupt:
-            print()
             _tell("stopped; that message and its answer are left out of the conversation")
             continue
-        messages = [*asked, {"role": "assistant", "content": answer_in(answer, tokenizer)}]
-        if len(tokens) + len(answer) == positions:
-            _tell(f"the context is full at {positions} tokens; start a new chat")
-        elif len(answer) == room:
-            _tell(f"the answer stops at {room} tokens; raise --max-new-tokens for longer ones")
+        messages = [*asked, {"role": "assistant", "content": answer.removeprefix(" ")}]
+        if answer.prompt_tokens + len(answer.tokens) == engine.context:
+            _tell(f"the context is full at {engine.context} tokens; start a new chat")
+        elif answer.finish_reason == "length":
+            _tell(
+                f"the answer stops at {len(answer.tokens)} tokens; raise --max-new-tokens for "
+                "longer ones"
+            )

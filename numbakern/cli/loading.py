@@ -1,15 +1,40 @@
-"""What the commands that generate text read: a model with its adapter, and a tokenizer."""
+"""The arguments that name a model, and the engine that they ask for."""
 
 import argparse
-import textwrap
-from pathlib import Path
+import os
+import sys
 from typing import Any
 
-from . import models
+import torch
+
+from ..engine import Engine
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_source(parser: argparse.ArgumentParser, is_optional: bool = False) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if is_optional else None,
+        help="a GGUF file, a folder, or a name on the Hugging Face hub",
+    )
+    parser.add_argument("--file", metavar="NAME", help="which GGUF file, if MODEL has several")
+    parser.add_argument("--experts-only", action="store_true", help="leave linear layers in float")
+    parser.add_argument(
+        "--int8-activations", action="store_true", help="faster prompts, a little less exact"
+    )
+    parser.add_argument(
+        "--skip", action="append", metavar="MODULE", help="leave this module in float; may repeat"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser, is_optional: bool = False) -> None:
+    add_source(parser, is_optional)
     parser.add_argument(
         "--dtype",
         choices=("auto", "bfloat16", "float16", "float32"),
@@ -19,52 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", help="a PEFT adapter: a folder, or a name on the hub")
 
 
-def config(arguments: argparse.Namespace) -> Any:
-    """The settings of the part of the model that writes text."""
-    return models.config(arguments).get_text_config(decoder=True)
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """As `numbakern.load` takes them. Only a terminal sees the progress of loading."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        if transformers := sys.modules.get("transformers"):
+            transformers.logging.disable_progress_bar()
+    return {
+        "dtype": getattr(arguments, "dtype", "auto"),
+        "linears": not arguments.experts_only,
+        "activation_dtype": torch.int8 if arguments.int8_activations else None,
+        "modules_to_not_convert": arguments.skip,
+    }
 
 
-def positions(config: Any) -> int | None:
-    """The length of the model's context, if it has one."""
-    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    return next((count for name in names if (count := getattr(config, name, 0) or 0) > 0), None)
-
-
-def check_tokens(source: str, tokens: list[int], config: Any) -> None:
-    if not tokens:
-        raise ValueError(f"{source} has no tokens for this tokenizer; give the model some text")
-    if hasattr(config, "vocab_size") and max(tokens) >= config.vocab_size:
-        raise ValueError(
-            f"{source} has token {max(tokens)}, but the model knows {config.vocab_size}; "
-            "save the model's own tokenizer with it"
-        )
-
-
-def tokenizer(arguments: argparse.Namespace) -> Any:
-    if (found := models.tokenizer(arguments)) is None:
-        raise FileNotFoundError(f"{arguments.model} has no tokenizer; save one into that folder")
-    return found
-
-
-def model(arguments: argparse.Namespace) -> Any:
-    if (adapter := arguments.adapter) is not None:
-        is_local = Path(adapter).exists() or adapter.startswith((".", "/"))
-        for name in ("adapter_config.json", "adapter_model.*"):
-            if is_local and not any(Path(adapter).glob(name)):
-                raise FileNotFoundError(
-                    f"--adapter {adapter} has no {name}; give the folder that PEFT saved"
-                )
-        try:
-            from peft import PeftModel
-        except ModuleNotFoundError as error:
-            raise ImportError("--adapter needs PEFT; run: pip install peft") from error
-    base = models.load(arguments, arguments.dtype)
-    if adapter is None:
-        return base
-    from safetensors import SafetensorError
-
-    try:
-        return PeftModel.from_pretrained(base, adapter, strict_adapter_check="error")
-    except (ValueError, RuntimeError, SafetensorError) as error:
-        reason = textwrap.shorten(str(error), 300)  # torch and PEFT list every tensor
-        raise ValueError(f"cannot use --adapter {adapter} on this model: {reason}") from error
+def engine(arguments: argparse.Namespace, **more: Any) -> Engine:
+    given = options(arguments) | more
+    return Engine(arguments.model, arguments.file, adapter=arguments.adapter, **given)

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from . import destination, models, staging
+from ..models.options import Options
+from . import destination, loading, staging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models.add_arguments(parser)
+    loading.add_source(parser)
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to make")
     parser.add_argument(
         "--overwrite", action="store_true", help="replace a model that this saved in OUT"
@@ -18,10 +19,13 @@ def run(arguments: argparse.Namespace) -> None:
     source, out = Path(arguments.model), arguments.out.resolve()
     staging.sweep(out.parent, source)
     destination.check(out, source, arguments.overwrite)
-    models.config(arguments)  # its errors are clearer than the tokenizer's
-    tokenizer = models.tokenizer(arguments)
+    options = Options.of(**loading.options(arguments))
+    from ..integrations.transformers.pretrained import Pretrained
+
+    found = Pretrained(arguments.model, arguments.file, options)
+    tokenizer = found.tokenizer()
     with staging.beside(out) as new:
-        model = models.load(arguments)
+        model = found.model()
         try:
             model.save_pretrained(new)
             if tokenizer is not None:
@@ -31,4 +35,4 @@ def run(arguments: argparse.Namespace) -> None:
             raise OSError(f"cannot write {arguments.out}: {error}") from error
         destination.check(out, source, arguments.overwrite)
         staging.publish(new, out)
-    print(f"saved {models.weight_bytes(model) / 1e9:.2f} GB of weights to {arguments.out}")
+    print(f"saved {model.get_memory_footprint() / 1e9:.2f} GB of weights to {arguments.out}")

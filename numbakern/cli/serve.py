@@ -5,12 +5,8 @@ import signal
 import socket
 import sys
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
-import torch
-
-from . import compiling, loading, sampling
+from . import loading
 from .signals import exit_on
 
 
@@ -38,29 +34,12 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _model(arguments: argparse.Namespace) -> Any:
-    """What the server uses of a model, with our sampler. This runs in the model's process."""
-    model = loading.model(arguments)
-    generate = partial(sampling.generate, model, return_dict_in_generate=False)
-    with compiling.shown():
-        generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
-    return SimpleNamespace(config=model.config, device=model.device, generate=generate)
-
-
 def run(arguments: argparse.Namespace) -> None:
-    from ..integrations.serving import Served, serve
+    from ..server import serve
 
-    config, tokenizer = loading.config(arguments), loading.tokenizer(arguments)
-    served = Served(
-        name=arguments.model,
-        config=config,
-        tokenizer=tokenizer,
-        positions=loading.positions(config),
-        load=partial(_model, arguments),
-    )
     with _listen(arguments.host, arguments.port) as listener:  # first, since loading takes long
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-        announce = partial(print, f"serving {served.name} at {url}", file=sys.stderr)
+        announce = partial(print, f"serving {arguments.model} at {url}", file=sys.stderr)
         with exit_on(signal.SIGTERM, 0):  # uvicorn repeats the signal once it has stopped
-            serve(served, listener, announce)
+            serve(loading.engine(arguments), arguments.model, listener, announce)

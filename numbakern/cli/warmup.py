@@ -1,13 +1,16 @@
-"""Compile the kernels into the cache, as a step in building a container image."""
+"""Compile the kernels into the cache, as for an image: all that MODEL needs, or the usual ones."""
 
 import argparse
 from itertools import product
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from ..codegen import FLOAT32, TARGET, Native, cache
 from ..codegen.target import runs_here
+from ..decoder import Decoder, Feed
+from ..engine import Engine
 from ..moe import MoEFeedForward
 from ..moe.activations import ACTIVATIONS
 from ..moe.kernels.activate import activate_back_kernel, activate_kernel, bias_back_kernel
@@ -30,7 +33,7 @@ from ..optim.step.kernels import squares_kernel, update_kernel
 from ..optim.step.members import variant
 from ..optim.step.runs import Variant
 from ..quantized.formats import FLOAT_FORMATS, INT8, WEIGHT_FORMATS
-from ..quantized.kernels.blocks import blocks_kernel, one_token_kernel
+from ..quantized.kernels.blocks import MAX_DIRECT_TOKENS, blocks_kernel, one_token_kernel
 from ..quantized.kernels.expand import expand_kernel
 from ..quantized.kernels.groups import group_kernel
 from ..quantized.kernels.packing import BYTES, FLOATS, WORDS, pack_kernel
@@ -40,11 +43,11 @@ from ..quantized.linear import Int8Linear
 from ..quantized.planning import Rounding
 from ..quantized.rows_op import rows
 from ..quantized.weights import quantize
-from ..runtime import identities, numba_pool
+from ..runtime import numba_pool
 from ..runtime.fingerprints import native_fingerprint
 from ..runtime.tensors import FLOAT_DTYPES, FORMATS
 from ..runtime.threads import NATIVES, get_backend
-from .progress import progress
+from . import compiling, loading
 
 _PRECISIONS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *((dtype, {}) for dtype in KERNEL_DTYPES),
@@ -134,10 +137,19 @@ def _train_once(dtype: torch.dtype) -> None:
     rows(torch.zeros(1, dtype=torch.int64), *quantize(x.detach()), INT8.name, dtype)
 
 
+def _answer_once(engine: Engine) -> None:
+    """A matmul has one kernel for one token and one for more, and a cache may turn float32."""
+    for prompts in ([[0]], [[0] * min(MAX_DIRECT_TOKENS + 1, engine.context - 1), [1]]):
+        engine.generate(prompts, max_new_tokens=2)
+    if isinstance(decoder := engine.model.runner, Decoder):
+        decoder.step([Feed([0], decoder.new_cache(dtype=torch.float32))])
+
+
 _JOBS = {"optim": (optimizer_kernels, _step_once), "moe": (layer_kernels, _train_once)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_arguments(parser, is_optional=True)
     parser.add_argument("--only", choices=_JOBS, help="the optimizers, or the int8 layers")
     parser.add_argument(
         "--format",
@@ -154,22 +166,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    chosen = [_JOBS[arguments.only]] if arguments.only else _JOBS.values()
+    usual = [] if arguments.model else [*_JOBS.values()]
+    chosen = [_JOBS[arguments.only]] if arguments.only else usual
     kernels = [
         native_fingerprint,
-        *identities.natives(),
         *NATIVES,
         *(kernel for listed, _ in chosen for kernel in listed()),
     ]
     kernels += [kernel for name in arguments.format for kernel in format_kernels(name)]
     if get_backend() == "numba":
         numba_pool.start()
-    for kernel in progress(kernels, "compiling"):
+    for kernel in tqdm(kernels, "compiling", leave=False, disable=None):
         if not kernel.store():
             raise OSError(
                 f"cannot write to {cache.folder()}; set NUMBAKERN_CACHE_DIR to a writable folder"
             )
     if runs_here(TARGET):
-        for (_, call), dtype in progress([*product(chosen, FLOAT_DTYPES)], "compiling the loops"):
+        loops = [*product(chosen, FLOAT_DTYPES)]
+        for (_, call), dtype in tqdm(loops, "compiling the loops", leave=False, disable=None):
             call(dtype)
-    print(f"{len(kernels)} kernels for {TARGET} are in {cache.folder()}")
+    if arguments.model:
+        with compiling.shown():
+            _answer_once(loading.engine(arguments))
+    print(f"the kernels for {TARGET} are in {cache.folder()}")

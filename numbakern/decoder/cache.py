@@ -1,130 +1,137 @@
-"""Keys and values that grow in place."""
+"""What a decoder remembers of a sequence: a state for each block that has one."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Hashable
 from math import prod
-from typing import NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..runtime.scratch import aligned_bytes
-from ..runtime.tensors import FLOAT_DTYPES, check, check_storage
-from .kernels.heads import Shelf
-
-SPARE_TOKENS = 64  # and a quarter more each time that it grows, so that copying costs little
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """From numpy, which asks for huge pages. Zeros, since saving a view saves the rest too."""
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """From numpy, which asks for huge pages, and touches none before it is written to."""
     with torch.inference_mode(False):
-        return (
-            torch.from_numpy(aligned_bytes(prod(shape) * dtype.itemsize, np.zeros))
-            .view(dtype)
-            .view(shape)
-        )
+        memory = aligned_bytes(max(prod(shape), 1) * dtype.itemsize, np.zeros)
+        return torch.from_numpy(memory).view(dtype)[: prod(shape)].view(shape)
 
 
-class LayerCache:
-    """`memory` is [2, batch, key heads, room, width], and starts at token number `first`."""
+class State(Protocol):
+    """One block's. The cache counts the tokens, and passes that count as `length`."""
 
-    def __init__(self, memory: Tensor, window: int | None) -> None:
-        self.window = window
-        self._adopt(memory, 0)
-
-    def _adopt(self, memory: Tensor, first: int) -> None:
-        skipped = first * memory.stride(3) * memory.itemsize
-        keys, values = (half.data_ptr() - skipped for half in memory)
-        self.memory, self.first, self._end = memory, first, first + memory.shape[3]
-        self._address, self._layout = memory.data_ptr(), (tuple(memory.shape), memory.stride())
-        self.shelf = Shelf(keys=keys, values=values, head_stride=memory.stride(2))
-
-    def __getstate__(self) -> tuple[Tensor, int, int | None]:
-        return self.memory, self.first, self.window
-
-    def __setstate__(self, state: tuple[Tensor, int, int | None]) -> None:
-        self.window = state[2]
-        self._adopt(*state[:2])
-
-    def reserve(self, length: int, more: int) -> bool:
-        """Make room after token `length`, and say if it moved. It then drops what no query sees."""
-        if self.memory.data_ptr() != self._address:  # it was shared with another process, say
-            check_storage("the cache", self.memory)
-            self._adopt(self.memory, self.first)
-        if is_full := length + more > self._end:
-            first = max(length + 1 - self.window if self.window else 0, self.first)
-            self.hold(self.span(first, length), length, more)
-        return is_full
-
-    def hold(self, keys_and_values: Sequence[Tensor] | Tensor, length: int, more: int) -> None:
-        """Start again from a copy of these, which end at token `length`."""
-        (_, batch, heads, _, width), held = self.memory.shape, keys_and_values[0].shape[2]
-        room = (held + more) * 5 // 4 + SPARE_TOKENS
-        memory = _empty((2, batch, heads, room, width), self.memory.dtype)
-        for target, source in zip(memory[:, :, :, :held], keys_and_values, strict=True):
-            target.copy_(source.detach())
-        self._adopt(memory, length - held)
-
-    def keys_and_values(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """The two halves of `span`, in fewer calls of torch."""
-        (shape, (half, *strides)), memory = self._layout, self.memory
-        size, offset = (*shape[1:3], stop - start, shape[4]), (start - self.first) * strides[2]
-        offset += int(memory.storage_offset())
-        keys = memory.as_strided(size, strides, offset)
-        return keys, memory.as_strided(size, strides, offset + half)
-
-    def span(self, start: int, stop: int) -> Tensor:
-        return self.memory.narrow(3, start - self.first, stop - start)
-
-
-class FixedLayer(NamedTuple):
-    """Stands in for a `LayerCache`, in a model's own static cache. It never moves or grows."""
-
-    keys: Tensor
-    values: Tensor
-    shape: tuple[int, int, int, int]  # of both: batch, key heads, room, width
-    dtype: torch.dtype
-    window: None = None
+    is_overwritten: bool  # whether a step changes what it holds, and does not only add to that
+    needs_saving: bool  # whether it ever loses what it takes to go back
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf(self.keys.data_ptr(), self.values.data_ptr(), prod(self.shape[2:]))
+    def form(self) -> Hashable:
+        """Equal for states that suit the same block."""
+
+    @property
+    def nbytes(self) -> int: ...
 
     def reserve(self, length: int, more: int) -> bool:
-        for tensor in (self.keys, self.values):
-            check("the cache", tensor, (self.dtype,))
-            if tensor.shape != self.shape or not tensor.is_contiguous() or tensor.is_neg():
-                raise ValueError(f"the cache must be contiguous, and of shape {list(self.shape)}")
-        if not 0 <= length <= self.shape[2] - more:
-            raise ValueError(f"the cache has no room for {more} tokens after {length}")
-        return False
+        """Get ready for `more` tokens, and say whether `records` have changed."""
+
+    def records(self) -> list[tuple[int, ...]]:
+        """What the kernels are told, for each sequence of the batch."""
+
+    def can_cut(self, length: int) -> bool:
+        """Whether it holds all that it did when it had seen only so many tokens."""
+
+    def save(self, length: int) -> tuple[Tensor, ...]:
+        """A copy of what it may have lost by the time that it is to go back here."""
+
+    def restore(self, saved: tuple[Tensor, ...], length: int) -> None: ...
 
 
 class Cache:
-    """What a `Decoder` has seen of a batch of sequences. `Decoder.new_cache` makes one.
+    """What a `Decoder` has seen of a sequence, or of a batch. `Decoder.new_cache` makes one.
 
     `length` is the number of tokens in each. `copy.deepcopy` gives a cache that goes its own way.
     """
 
-    def __init__(
-        self, batch: int, heads: Sequence[tuple[int, int | None]], width: int, dtype: torch.dtype
-    ) -> None:
-        """`heads` has each layer's number of key heads, and its window."""
-        if dtype not in FLOAT_DTYPES or not (isinstance(batch, int) and batch > 0):
-            raise ValueError(f"a cache needs a positive batch, and a dtype among {FLOAT_DTYPES}")
-        self.batch, self.dtype, self.length = batch, dtype, 0
-        self.form = tuple(heads), width
-        self.layers = [
-            LayerCache(torch.empty(2, batch, count, 0, width, dtype=dtype, device="cpu"), window)
-            for count, window in heads
-        ]
+    def __init__(self, batch: int, states: list[State]) -> None:
+        self.batch, self.states, self.length = batch, states, 0
+        self.form = tuple(state.form for state in states)
+        self.is_overwritten = any(state.is_overwritten for state in states)
+        self.needs_saving = any(state.needs_saving for state in states)
+        self.is_torn = False  # whether a step that overwrites has been interrupted
+        self._saved: dict[int, list[tuple[Tensor, ...]]] = {}  # by length
+        self._table: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_table": None}  # which holds addresses
+
+    @property
+    def nbytes(self) -> int:
+        saved = (part for states in self._saved.values() for parts in states for part in parts)
+        return sum(state.nbytes for state in self.states) + sum(part.nbytes for part in saved)
+
+    def reserve(self, more: int) -> np.ndarray:
+        """Make room, and return each sequence's records of all states, [batch, words]."""
+        table, self._table = self._table, None
+        if any([state.reserve(self.length, more) for state in self.states]) or table is None:  # noqa: C419
+            table = self._records()
+        self._table = table
+        return table
+
+    def refresh(self) -> None:
+        """Within a step, after a state has moved."""
+        assert self._table is not None
+        self._table[:] = self._records()
+
+    def _records(self) -> np.ndarray:
+        records = [state.records() for state in self.states]
+        rows = [[word for own in records for word in own[row]] for row in range(self.batch)]
+        return np.array(rows, np.int64)
+
+    def save(self) -> None:
+        """Let `crop` come back to this length, even once a window or a recurrence has moved on."""
+        if self.needs_saving and not self.is_torn and self.length not in self._saved:
+            self._saved[self.length] = [state.save(self.length) for state in self.states]
+
+    def rest(self) -> None:
+        """Its answer has ended. A stand-in for a cache may hold more than memory until then."""
+
+    @property
+    def saved(self) -> list[int]:
+        """The lengths for which `save` has had to keep something."""
+        return sorted(self._saved)
+
+    def drop(self, length: int) -> None:
+        """Free what was saved for one of those."""
+        del self._saved[length]
+
+    def nearest(self, length: int) -> int:
+        """The greatest length up to this one that it can be cropped to."""
+        if length == self.length and not self.is_torn:
+            return length
+        if length <= self.length and all(state.can_cut(length) for state in self.states):
+            return length
+        return max((saved for saved in self._saved if saved <= length), default=0)
 
     def crop(self, length: int) -> None:
-        """Forget all but the first `length` tokens. Raises if a sliding window has moved past."""
+        """Forget all but the first `length` tokens. Raises ValueError if it cannot go back."""
         if not (isinstance(length, int) and 0 <= length <= self.length):
             raise ValueError(f"length is {length!r}, but the cache holds {self.length} tokens")
-        if any(
-            layer.first > max(length - layer.window + 1, 0) for layer in self.layers if layer.window
-        ):
-            raise ValueError(f"a sliding window has moved past token {length}; use a new cache")
-        self.length = length
+        if self.nearest(length) != length:
+            raise ValueError(
+                f"a recurrence or a sliding window has moved past token {length}; call save() when "
+                "the cache has that length, or use a new cache"
+            )
+        if length < self.length or self.is_torn:
+            self.is_torn, self._table = True, None
+            for number, state in enumerate(self.states):
+                if not state.can_cut(length):
+                    state.restore(self._saved[length][number] if length else (), length)
+        self._saved = {saved: parts for saved, parts in self._saved.items() if saved <= length}
+        self.length, self.is_torn = length, False
+
+    def fork(self, length: int) -> "Cache":
+        """A cropped copy. The two share what was saved, which nothing writes to."""
+        other = copy.deepcopy(self, {id(parts): parts for parts in self._saved.values()})
+        other.crop(length)
+        return other

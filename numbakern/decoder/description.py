@@ -1,83 +1,63 @@
-"""What a decoder computes, as records that hold the weights. `reference.py` gives their meaning.
-
-A model is a list of residual blocks. A new kind of block is one more record here, with its formula
-in `reference.py`, its checks in `checks.py` and its loops in `blocks/`.
-"""
+"""What a decoder computes: an embedding, a list of residual blocks, and a head."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..quantized.low_rank import LowRank
 from ..quantized.tensor import QuantizedWeight
+from ..runtime.tensors import FLOAT_DTYPES
+from .blocks.linear import Linear, look_up, project
+from .blocks.norm import Norm, Stream
+from .blocks.rotary import Rotary, Turns
+from .cache import State
+from .planning import Logits, Planner, Room
+from .reference import Context
 
 
-class Linear(NamedTuple):
-    """`weight` [out, in] is a `QuantizedWeight`, which also says how its inputs are rounded, or a
-    float tensor.
-    """
+class Body(Protocol):
+    """What a block does between its norm and its sum. Each kind is a file in `blocks/`."""
 
-    weight: Tensor
-    bias: Tensor | None = None
-    low_rank: LowRank | None = None  # an adapter, unmerged
+    def check(self, name: str, model: "Description") -> None:
+        """Raise for any shape, dtype or layout that its kernels could not safely read."""
 
+    def states(self, model: "Description", batch: int, dtype: torch.dtype) -> list[State]:
+        """Empty ones, in the order in which `plan` asks for them."""
 
-class Norm(NamedTuple):
-    """RMS normalisation of each run of `len(weight)` values."""
+    def plan(self, planner: Planner, model: "Description", x: Room, out: Room) -> None:
+        """Append the calls that take x to `out`, both [rows, D]. They leave x as it is."""
 
-    weight: Tensor
-    eps: float = 1e-5
-
-
-class Attention(NamedTuple):
-    """Causal, with rotary positions, and keys shared by groups of heads."""
-
-    query: Linear
-    key: Linear
-    value: Linear
-    out: Linear
-    scale: float | None = None  # of the scores; by default one over the root of a head's width
-    window: int | None = None  # how many tokens a query sees, itself included
-    sinks: Tensor | None = None  # [heads]: a score that joins the softmax, and has no value
-    query_norm: Norm | None = None  # as wide as one head, or as all
-    key_norm: Norm | None = None
-
-
-class FeedForward(NamedTuple):
-    """down(activation(gate(x)) * up(x)), with the activations of `fused_experts`."""
-
-    gate: Linear
-    up: Linear
-    down: Linear
-    activation: str = "silu"
-    limit: float | None = None
-
-
-class Mixture(NamedTuple):
-    """The `chosen` best experts, by the softmax of the router's logits, and any shared one."""
-
-    router: Linear  # float or int8
-    experts: FeedForward  # whose weights and biases are stacks, [E, ...]
-    chosen: int
-    renormalize: bool = True
-    shared: FeedForward | None = None
-    shared_gate: Linear | None = None  # [1, D]: the shared expert is weighted by its sigmoid
+    def reference(self, x: Tensor, context: Context) -> Tensor:
+        """The same in plain torch, for whole sequences [B, T, D]."""
 
 
 class Block(NamedTuple):
     """x += gain * body(norm(x))"""
 
     norm: Norm
-    body: Attention | FeedForward | Mixture
+    body: Body
     gain: float = 1.0
 
+    def check(self, name: str, model: "Description") -> None:
+        self.norm.check(f"{name}.norm", model.dim)
+        if not hasattr(self.body, "plan"):
+            raise TypeError(
+                f"{name}.body is a {type(self.body).__name__}; give a record of numbakern.decoder, "
+                "such as an Attention"
+            )
+        self.body.check(name, model)
 
-class Turns(NamedTuple):
-    """Rotary positions that are looked up, for a model that has rounded or rescaled its own."""
+    def states(self, model: "Description", batch: int, dtype: torch.dtype) -> list[State]:
+        return self.body.states(model, batch, dtype)
 
-    table: Tensor  # [positions, half a head's width, 2]: a cosine and a sine
+    def plan(self, planner: Planner, model: "Description", stream: Stream) -> Stream:
+        self.norm.plan_after_sum(planner, stream, planner.rows)
+        self.body.plan(planner, model, stream.normed, stream.change)
+        return stream._replace(kept=stream.total, gain=self.gain)
+
+    def reference(self, x: Tensor, context: Context) -> Tensor:
+        return x + self.gain * self.body.reference(self.norm.reference(x), context)
 
 
 class Description(NamedTuple):
@@ -91,15 +71,41 @@ class Description(NamedTuple):
     logit_gain: float = 1.0
     dtype: torch.dtype = torch.float32  # of the logits. With 16 bits, int8 weights meet int16.
     rotates_neighbours: bool = False  # channel 2i turns with 2i + 1, not i with i + half a head
+    cache_dtype: torch.dtype | None = None  # of keys and values, if not `dtype`
 
     @property
-    def head_dim(self) -> int:
-        rotary = self.frequencies
-        return 2 * (rotary.table.shape[1] if isinstance(rotary, Turns) else len(rotary))
+    def dim(self) -> int:
+        return self.embedding.shape[1]
 
     @property
-    def attentions(self) -> list[Attention]:
-        return [block.body for block in self.blocks if isinstance(block.body, Attention)]
+    def rotary(self) -> Rotary:
+        return Rotary(self.frequencies, self.rotary_gain, self.rotates_neighbours)
+
+    def check(self) -> None:
+        Linear(self.embedding).check("embedding", None, None, may_reorder=False)
+        self.rotary.check("frequencies")
+        if self.dtype not in FLOAT_DTYPES:
+            raise ValueError(f"dtype is {self.dtype}; use one of {FLOAT_DTYPES}")
+        for number, block in enumerate(self.blocks):
+            block.check(f"blocks[{number}]", self)
+        self.norm.check("norm", self.dim)
+        self.head.check("head", None, self.dim, may_reorder=False)
+        if self.head.bias is not None and self.logit_gain != 1:
+            raise ValueError("a head with a bias cannot have a logit_gain; multiply both by it")
+
+    def states(self, batch: int, dtype: torch.dtype) -> list[State]:
+        return [state for block in self.blocks for state in block.states(self, batch, dtype)]
+
+    def plan(self, planner: Planner) -> None:
+        total, normed, change = (planner.room(self.dim) for _ in range(3))
+        stream = Stream(total, kept=0, change=change, gain=self.embedding_gain, normed=normed)
+        look_up(planner, self.embedding, planner.ids, change)
+        for block in self.blocks:
+            with planner.block():
+                stream = block.plan(planner, self, stream)
+        if kept := planner.shape.kept:
+            self.norm.plan_after_sum(planner, stream, kept, planner.kept, self.logit_gain)
+            project(planner, normed, [self.head], [Logits()], kept)
 
 
 def tensors_in(part: Any) -> Iterator[Tensor]:

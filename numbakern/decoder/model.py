@@ -1,6 +1,7 @@
 """`Decoder`: a checked description, and the plans that have been made from it."""
 
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,57 +9,90 @@ from torch import Tensor
 
 from ..runtime.fingerprints import fingerprinter
 from ..runtime.scratch import borrow, give_back
-from ..runtime.tensors import check, contiguous
+from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
 from ..runtime.threads import threads
-from ..runtime.views import bytes_in, flat
-from .blocks.attention import MAX_DECODED_TOKENS
+from ..runtime.views import flat
 from .cache import Cache
-from .checks import check_description
-from .description import Description, Turns, tensors_in
-from .plans import Shape
-from .step import Planned, decode, plan_step
+from .description import Description, tensors_in
+from .planning import Plan, Planner, Shape
+from .step import Sequence
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
-SPLIT_TOKENS, MAX_SPLITS = 1024, 16  # by length alone, so that no bit depends on the thread count
 MAX_PLANS = 32
 _INTEGERS = (torch.int64, torch.int32)
 
 
-def _splits(length: int) -> int:
-    return min(1 << ((length - 1) // SPLIT_TOKENS).bit_length(), MAX_SPLITS)
+class Feed(NamedTuple):
+    """Some tokens that follow those in a cache, for `Decoder.step`."""
+
+    ids: Any  # a list, an array or a tensor: [T], or [B, T] for a cache of a batch
+    cache: Cache
+    keep: int = 1  # how many of the last of them get logits
 
 
-def _sizes(model: Description) -> tuple[tuple[Any, int], int]:
-    """What the caches and the logits must hold."""
-    heads = tuple((len(a.key.weight) // model.head_dim, a.window) for a in model.attentions)
-    return (heads, model.head_dim), len(model.head.weight)
+class _Part(NamedTuple):
+    """A feed that has been checked."""
+
+    ids: np.ndarray  # int64 [B, T]
+    cache: Cache
+    keep: int
+    positions: np.ndarray  # as the ids
+    mask: np.ndarray | None  # bool [B, at least cache.length + T]
+
+
+def _sizes(model: Description) -> Hashable:
+    """What the ids, the caches and the logits must fit."""
+    form = tuple(state.form for state in model.states(1, torch.float32))
+    return form, len(model.embedding), len(model.head.weight), model.rotary.positions
 
 
 class Decoder:
-    """Runs a `Description`: prompts, single tokens and padded batches. It gives no gradients.
+    """Runs a `Description`: prompts, single tokens and batches. It gives no gradients.
 
     Weights are read where they lie, so a change to their values takes effect. Threads may share a
     decoder, but not a cache. A description that does not fit raises TypeError or ValueError.
     """
 
     def __init__(self, description: Description) -> None:
-        check_description(description)
+        description.check()
         self.description, self._tensors = description, tuple(tensors_in(description))
-        self._form, self._vocabulary = _sizes(description)
-        self._plans: dict[Any, Planned] = {}
+        self._sizes: Any = _sizes(description)
+        self._form, self._embedded, self.vocabulary, self._positions = self._sizes
+        self._checked: Hashable = None  # the tensors' fingerprint, which all plans are for
+        self._plans: dict[Hashable, Plan] = {}
 
     def __reduce__(self) -> Any:
         return Decoder, (self.description,)  # plans hold addresses
 
     def new_cache(self, batch: int = 1, dtype: torch.dtype | None = None) -> Cache:
         """An empty one, by default in the description's dtype."""
-        return Cache(batch, *self._form, dtype or self.description.dtype)
+        dtype = dtype or self.description.cache_dtype or self.description.dtype
+        if dtype not in FLOAT_DTYPES or not (isinstance(batch, int) and batch > 0):
+            raise ValueError(f"a cache needs a positive batch, and a dtype among {FLOAT_DTYPES}")
+        return Cache(batch, self.description.states(batch, dtype))
 
     def has_trainable_weights(self) -> bool:
         return any(tensor.requires_grad for tensor in self._tensors)
 
     def fits(self, cache: Cache, batch: int) -> bool:
         return isinstance(cache, Cache) and cache.form == self._form and cache.batch == batch
+
+    def step(self, feeds: list[Feed]) -> Tensor:
+        """Add each feed's tokens to its cache, all in one pass over the weights, with no padding.
+
+        Returns the logits that the feeds keep, in order: [all kept tokens, vocabulary]. Memory
+        grows with the tokens, so give a long prompt in steps of about 512.
+        """
+        if len({id(feed.cache) for feed in feeds}) != len(feeds) or not feeds:
+            raise ValueError("feeds must have a cache each, and there must be at least one")
+        parts = []
+        for ids, cache, keep in feeds:
+            if (ids := np.atleast_2d(ids)).dtype.kind != "i" or ids.ndim != 2 or not ids.size:
+                raise ValueError(f"ids are {ids.dtype} {list(ids.shape)}; give some integers")
+            if not (isinstance(keep, int) and 0 <= keep <= ids.shape[1]):
+                raise ValueError(f"keep is {keep!r}, but there are {ids.shape[1]} tokens")
+            parts.append(self._part(ids.astype(np.int64), cache, keep, None, None))
+        return self._step(parts)
 
     def __call__(
         self,
@@ -76,92 +110,124 @@ class Decoder:
             mask: [B, length + T], for the cache's tokens too. Nothing sees a token that has 0.
             keep: None for all T.
 
-        An id outside the vocabulary raises IndexError. After any error the cache is as it was.
+        An id outside the vocabulary raises IndexError. Bad input leaves the cache as it was.
         """
         check("ids", ids, _INTEGERS)
         if ids.dim() != 2 or not ids.numel():
             raise ValueError(
                 f"ids has shape {list(ids.shape)}, but must be [batch, tokens], not empty"
             )
-        (batch, tokens), cache = ids.shape, cache or self.new_cache(len(ids))
-        if not self.fits(cache, batch):
-            raise ValueError(f"cache is not for this decoder and a batch of {batch}; use new_cache")
         if keep is not None and not (isinstance(keep, int) and keep > 0):
             raise ValueError(f"keep is {keep!r}; use a positive integer, or None for all tokens")
-        past, first_kept = cache.length, max(tokens - (keep or tokens), 0)
-        positions, mask = _positions(positions, ids, past), _mask(mask, batch, past + tokens)
-        if isinstance(turns := self.description.frequencies, Turns):
-            _check_within(positions, len(turns.table))
+        (batch, tokens), cache = ids.shape, cache or self.new_cache(len(ids))
+        whole = self._part(_array(ids), cache, min(keep or tokens, tokens), positions, mask)
+        size, pieces = max(CHUNK_ROWS // batch, 1), []
+        if tokens > size:
+            cache.reserve(tokens)
+        for start in range(0, tokens, size):
+            stop = min(start + size, tokens)
+            kept = max(min(stop - (tokens - whole.keep), stop - start), 0)
+            columns = (whole.ids[:, start:stop], whole.positions[:, start:stop])
+            logits = self._step([_Part(columns[0], cache, kept, columns[1], whole.mask)])
+            pieces.append(logits.view(batch, kept, self.vocabulary))
+        return pieces[-1] if pieces[-1].shape[1] == whole.keep else torch.cat(pieces, 1)
 
-        words: list[int] = []
-        for layer in cache.layers:
-            layer.reserve(past, tokens)
-            words += layer.shelf
-        shelves = np.array(words, np.int64)
-        step, pieces = max(CHUNK_ROWS // batch, 1), []
-        for start in range(0, tokens, step):
-            size = min(step, tokens - start)
-            splits = _splits(past + start + size) if size <= MAX_DECODED_TOKENS else 1
-            shape = Shape(
-                batch, size, max(min(start + size - first_kept, size), 0), splits, cache.dtype
-            )
-            inputs = [t if size == tokens else t[:, start : start + size] for t in (ids, positions)]
-            pieces.append(self._run(shape, inputs, mask, shelves, past + start))
-        cache.length += tokens
-        return pieces[-1] if pieces[-1].shape[1] == tokens - first_kept else torch.cat(pieces, 1)
+    def _part(
+        self, ids: np.ndarray, cache: Cache, keep: int, given: Tensor | None, mask: Tensor | None
+    ) -> _Part:
+        if not self.fits(cache, batch := len(ids)):
+            raise ValueError(f"cache is not for this decoder and a batch of {batch}; use new_cache")
+        if cache.is_torn:
+            raise ValueError("cache was interrupted within a step; crop it, or use a new one")
+        if (bad := _outside(ids, self._embedded)) is not None:
+            raise IndexError(f"ids holds {bad}, but the vocabulary has {self._embedded} tokens")
+        positions, rows = _positions(given, ids.shape, cache.length), self._positions
+        if rows is not None and (bad := _outside(positions, rows)) is not None:
+            raise ValueError(f"positions holds {bad}, but the rotary table has {rows} rows")
+        return _Part(ids, cache, keep, positions, _mask(mask, batch, cache.length + ids.shape[1]))
 
-    def _run(
-        self,
-        shape: Shape,
-        inputs: list[Tensor],
-        mask: Tensor | None,
-        shelves: np.ndarray,
-        past: int,
-    ) -> Tensor:
-        model, key = self.description, (shape, threads(), fingerprinter()((), self._tensors))
-        if (planned := self._plans.get(key)) is None or not key[-1]:
-            check_description(model)
-            if _sizes(model) != (self._form, self._vocabulary):
+    def _step(self, parts: list[_Part]) -> Tensor:
+        sequences, caches, kept, rows = [], [], [], 0
+        for ids, cache, keep, _, mask in parts:
+            tokens = ids.shape[1]
+            states = cache.reserve(tokens)
+            for row in range(cache.batch):
+                sequence = Sequence(
+                    first_row=rows,
+                    tokens=tokens,
+                    past=cache.length,
+                    mask=0 if mask is None else mask[row].ctypes.data,
+                    states=states[row].ctypes.data,
+                )
+                sequences += sequence
+                caches.append(cache)
+                rows += tokens
+                kept += range(rows - keep, rows)
+        key, plan = self._take_plan(Shape(rows, len(caches), len(kept)))
+        inputs = (
+            np.concatenate([part.ids.ravel() for part in parts]),
+            np.concatenate([part.positions.ravel() for part in parts]),
+            np.array(kept, np.int64),
+        )
+        logits = torch.empty(len(kept), self.vocabulary, dtype=self.description.dtype, device="cpu")
+        scratch = borrow(plan.scratch_bytes)
+        for part in parts:
+            part.cache.is_torn = part.cache.is_overwritten
+        plan.run(inputs, np.array(sequences, np.int64), caches, scratch, logits.data_ptr())
+        for part in parts:
+            part.cache.length += part.ids.shape[1]
+            part.cache.is_torn = False
+        give_back(scratch)
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.pop(next(iter(self._plans.copy())), None)  # the longest unused
+        self._plans[key] = plan
+        return logits
+
+    def _take_plan(self, shape: Shape) -> tuple[Hashable, Plan]:
+        """Out of the dict, so that no other thread runs it meanwhile."""
+        model, fingerprint = self.description, fingerprinter()((), self._tensors)
+        if fingerprint != self._checked or not fingerprint:
+            model.check()
+            if _sizes(model) != self._sizes:
                 raise ValueError(
                     "the vocabulary or the key heads have been resized; make a new Decoder"
                 )
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            planned = self._plans[key] = plan_step(model, shape)
-        ids, positions = (contiguous(t.long()) for t in inputs)
-        logits = ids.new_empty(shape.batch, shape.kept, self._vocabulary, dtype=model.dtype)
-        masking = bytes_in(mask), 0 if mask is None else mask.shape[1]
-        views, scratch = (flat(ids), flat(positions), *masking), borrow(planned.scratch_bytes)
-        bad = decode(*views, shelves, past, planned.plan, scratch, bytes_in(logits))
-        give_back(scratch)
-        if bad:
-            raise IndexError(
-                f"ids holds {int(ids.flatten()[bad - 1])}, but the vocabulary has "
-                f"{len(model.embedding)} tokens"
-            )
-        return logits
+            self._checked = fingerprint
+            self._plans.clear()
+        if (plan := self._plans.pop(key := (shape, threads(), self._checked), None)) is None:
+            model.plan(planner := Planner(shape, model.dtype))
+            plan = Plan(planner, work=shape.rows * len(model.blocks) * model.dim**2)
+        return key, plan
 
 
-def _positions(positions: Tensor | None, ids: Tensor, past: int) -> Tensor:
-    if positions is None:
-        return torch.arange(past, past + ids.shape[1], device="cpu").expand(ids.shape)
-    check("positions", positions, _INTEGERS)
-    if positions.shape not in (ids.shape, (1, ids.shape[1])):
-        raise ValueError(f"positions has shape {list(positions.shape)}, but ids {list(ids.shape)}")
-    return positions.expand(ids.shape)
+def _array(integers: Tensor) -> np.ndarray:
+    """A copy, which cannot change after it is checked."""
+    integers = contiguous(integers.long())
+    return flat(integers).reshape(integers.shape).copy()
 
 
-def _check_within(positions: Tensor, count: int) -> None:
-    for extreme in map(int, positions.aminmax()):
-        if not 0 <= extreme < count:
-            raise ValueError(f"positions holds {extreme}, but the rotary table has {count} rows")
+def _outside(values: np.ndarray, count: int) -> int | None:
+    """The first that is no index into so many things."""
+    is_bad = values.view(np.uint64) >= count
+    return int(values[is_bad][0]) if is_bad.any() else None
 
 
-def _mask(mask: Tensor | None, batch: int, length: int) -> Tensor | None:
-    """As bytes, or None if it hides nothing."""
+def _positions(given: Tensor | None, shape: tuple[int, ...], past: int) -> np.ndarray:
+    if given is None:
+        positions = np.arange(past, past + shape[1])[None]
+    else:
+        check("positions", given, _INTEGERS)
+        if given.shape not in (shape, (1, shape[1])):
+            raise ValueError(f"positions has shape {list(given.shape)}, but ids {list(shape)}")
+        positions = _array(given)
+    return positions if len(positions) == shape[0] else positions.repeat(shape[0], 0)
+
+
+def _mask(mask: Tensor | None, batch: int, length: int) -> np.ndarray | None:
+    """None if it hides nothing."""
     if mask is None:
         return None
     check("mask", mask, (torch.bool, torch.uint8, *_INTEGERS))
     if mask.shape != (batch, length):
         raise ValueError(f"mask has shape {list(mask.shape)}, but must have {[batch, length]}")
-    return None if mask.all() else contiguous(mask != 0)
+    return None if mask.all() else (mask != 0).contiguous().numpy()

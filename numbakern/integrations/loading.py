@@ -6,72 +6,6 @@ from typing import Any
 
 import torch
 
-from ..quantized.weights import is_int8
-from ..runtime.tensors import FLOAT_DTYPES
-from .locating import locate
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-
-
-def _float_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    if dtype in (None, "auto"):
-        return None
-    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if found not in FLOAT_DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; use 'auto', float32, bfloat16 or float16")
-    return found
-
-
-class Source:
-    """A model that has been found, and whose parts can be read one by one."""
-
-    def __init__(self, source: str | os.PathLike[str], file: str | None = None, **hub: Any) -> None:
-        from .transformers import versions  # noqa: F401 (says what to install)
-
-        self.name, self.hub = locate(source, file, hub), hub
-        self.is_gguf = os.path.isfile(self.name)
-
-    def config(self) -> Any:
-        if self.is_gguf:
-            from . import gguf
-
-            return gguf.read(self.name).config
-        from .transformers import pretrained
-
-        return pretrained.read_config(self.name, self.hub)
-
-    def tokenizer(self) -> Any:
-        if self.is_gguf:
-            from . import gguf
-
-            return gguf.read_tokenizer(self.name)
-        from . import saved_tokenizer
-        from .transformers import config, pretrained
-
-        saved = getattr(self.config(), "quantization_config", None)
-        is_ours = saved and config.method_of(saved) == config.METHOD
-        if is_ours and (tokenizer := saved_tokenizer.read(self.name, self.hub)) is not None:
-            return tokenizer
-        return pretrained.read_tokenizer(self.name, self.hub)
-
-    def model(self, dtype: torch.dtype | str | None = None, **options: Any) -> Any:
-        """`options` are those of `Int8Config`."""
-        from .transformers import Int8Config, pretrained
-
-        dtype, chosen = _float_dtype(dtype), Int8Config(**options)
-        config = None if self.is_gguf else self.config()
-        is_quantised = self.is_gguf or getattr(config, "quantization_config", None)
-        if is_quantised and (not chosen.linears or chosen.modules_to_not_convert):
-            raise ValueError(
-                f"{self.name} is quantised already, so linears and modules_to_not_convert "
-                "(--experts-only and --skip) cannot apply"
-            )
-        if self.is_gguf:
-            from . import gguf
-
-            return gguf.read_model(self.name, dtype or torch.float32, chosen.activation_dtype)
-        return pretrained.read_model(self.name, config, chosen, dtype, self.hub)
-
 
 def load(
     source: str | os.PathLike[str],
@@ -98,18 +32,10 @@ def load(
 
     Raises ValueError or OSError, naming the file or tensor, for what it cannot run faithfully.
     """
-    if unknown := sorted(hub.keys() - _HUB_OPTIONS):
-        raise TypeError(
-            f"load has no option {unknown[0]!r}; it takes dtype, activation_dtype, linears, "
-            f"modules_to_not_convert, {', '.join(_HUB_OPTIONS)}"
-        )
-    dtype = _float_dtype(dtype)  # before anything is fetched
-    is_int8(activation_dtype)
-    found = Source(source, file, **hub)
-    model = found.model(
-        dtype,
-        activation_dtype=activation_dtype,
-        linears=linears,
-        modules_to_not_convert=modules_to_not_convert,
-    )
-    return model, found.tokenizer()
+    from ..models.options import Options
+
+    options = Options.of(dtype, activation_dtype, linears, modules_to_not_convert, **hub)
+    from .transformers.pretrained import Pretrained
+
+    found = Pretrained(source, file, options)
+    return found.model(), found.tokenizer()

@@ -1,10 +1,9 @@
-"""Every name of torch and CPython that the runtime uses and that they do not promise to keep.
+"""Every name of torch that the runtime uses and that it does not promise to keep.
 
 Each is tried on import. Without one, calls take a slower path that does not need it.
 """
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 
 Found = TypeVar("Found")
-TYPE_AT = object.__basicsize__ - 8  # an object's header ends with its type
 _LARGEST_TENSOR = 26 * 8  # bytes: the bound that torch asserts for its C++ object
 
 
@@ -114,31 +112,10 @@ def _find_tensor_layout() -> TensorLayout:
         keys.append(torch._C._dispatch_keys(probe).raw_repr())
         handle_at = _place_of(probe._cdata, id(probe), torch._C.TensorBase.__basicsize__)
         places.add((handle_at, _place_of(keys[-1], probe._cdata, _LARGEST_TENSOR)))
-    if type(probe) is not Tensor or _place_of(id(Tensor), id(probe), TYPE_AT + 8) != TYPE_AT:
+    if type(probe) is not Tensor:
         raise ValueError
     ((handle_at, keys_at),) = places
     return TensorLayout(handle_at, keys_at, *keys)
 
 
 TENSOR_LAYOUT = _attempt(_find_tensor_layout)  # on import, when no transform wraps new tensors
-
-
-def versions(tensors: list[Tensor]) -> list[int]:
-    """How often torch has written to each. A tensor from inference mode has no such count."""
-    return [tensor._version for tensor in tensors]
-
-
-def _find_dict_version() -> int:
-    """Where a dict has the word that each change to it replaces, or 0.
-
-    From Python 3.13, a write to an object's attribute can pass its dict by.
-    """
-    place, table = object.__basicsize__ + 8, {"key": 0}
-    if sys.version_info >= (3, 13):
-        return 0
-    word = ctypes.c_uint64.from_address(id(table) + place)
-    before, table["key"] = word.value, 1
-    return place if word.value > before else 0
-
-
-DICT_VERSION_AT = _find_dict_version()

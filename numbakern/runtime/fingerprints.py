@@ -26,7 +26,7 @@ from ..codegen import (
     stack,
 )
 from . import _compat
-from ._compat import TYPE_AT, TensorLayout
+from ._compat import TensorLayout
 from .library import TORCH
 from .tensors import PLAIN_TYPES, is_plain
 
@@ -34,6 +34,7 @@ _bytes_address = c_function(ctypes.pythonapi, "PyBytes_AsString", 1)
 _new_bytes = c_function(ctypes.pythonapi, "PyBytes_FromStringAndSize", 2)
 _length = c_function(ctypes.pythonapi, "PyTuple_Size", 1)
 _item = c_function(ctypes.pythonapi, "PyTuple_GetItem", 2)
+_type_of = c_function(ctypes.pythonapi, "PyObject_Type", 1)
 _release = c_function(ctypes.pythonapi, "Py_DecRef", 1, types.void)
 _element_size = c_function(TORCH, "aoti_torch_dtype_element_size", 1)
 # Each of these takes a tensor and where to put the answer, and returns 0 unless it failed.
@@ -45,7 +46,7 @@ _FIXED_WORDS = 3  # of a tensor, before its sizes and strides: dimensions, dtype
 
 
 class _Known(NamedTuple):
-    """What tells an ordinary tensor. The C interface cannot, so two words are read directly."""
+    """What tells an ordinary tensor. The C interface cannot, so torch's keys are read directly."""
 
     none: int
     tensor_type: int
@@ -78,7 +79,8 @@ def _count_words(known: _Known, item: int, room: Pointer) -> int:
     """How many words describe `item`, or -1 if it is neither None nor an ordinary CPU tensor."""
     if item == known.none:
         return 1
-    kind, tensor = _word(item + TYPE_AT), item + known.layout.handle_at
+    kind, tensor = _type_of(item), item + known.layout.handle_at
+    _release(kind)
     if kind != known.tensor_type and kind != known.parameter_type:
         return -1
     keys = _word(_word(tensor) + known.layout.keys_at)

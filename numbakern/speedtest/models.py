@@ -43,7 +43,7 @@ def generating(
 def _weights(model: Description, token: int) -> Iterator[Tensor]:
     """Each token takes other experts than the one before."""
     yield from tensors_in(model.head)
-    for _, body, _ in model.blocks:
+    for body in (block.body for block in model.blocks):
         if not isinstance(body, Mixture):
             yield from tensors_in(body)
             continue
@@ -59,7 +59,7 @@ def _cache(layer: Attention, depth: int) -> Tensor:
 
 
 def _limit(model: Description, depth: int, new_tokens: int, streams: int) -> Contender:
-    caches = [_cache(layer, depth) for layer in model.attentions]
+    caches = [_cache(b.body, depth) for b in model.blocks if isinstance(b.body, Attention)]
     reads = [
         probes.reader([t for t in (*_weights(model, n), *caches) if t.numel() <= span(t)], streams)
         for n in range(new_tokens)

@@ -4,7 +4,8 @@ import pickle
 import pytest
 import torch
 
-from numbakern.decoder import Decoder, Linear, Norm, cache, reference
+from numbakern.decoder import Decoder, Feed, Linear, Norm, reference
+from numbakern.decoder.blocks import attention
 from tests.decoder.models import VOCABULARY, inputs, random_model
 from tests.support import worst_error
 
@@ -42,7 +43,7 @@ def test_keep_gives_the_last_tokens(keep):
 
 
 def test_a_cache_is_cropped_copied_and_forgets_what_left_the_window(monkeypatch):
-    monkeypatch.setattr(cache, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
     decoder, ids = Decoder(random_model(window=4)), inputs([0], 60)[0]
     expected, past = decoder(ids, keep=None).double(), decoder.new_cache()
     decoder(torch.cat([ids[:, :5], ids[:, 50:]], 1), past)
@@ -51,7 +52,7 @@ def test_a_cache_is_cropped_copied_and_forgets_what_left_the_window(monkeypatch)
         logits = [copy.deepcopy(decoder)(ids[:, 5:6], other)]
         logits += [decoder(token, other) for token in ids[:, 6:].split(1, 1)]
         assert worst_error(torch.cat(logits, 1), expected[:, 5:]) < 1e-5
-    assert past.layers[0].memory.shape[3] < 20 < past.layers[1].memory.shape[3]
+    assert past.states[0].keys.shape[2] < 20 < past.states[1].keys.shape[2]
     with pytest.raises(ValueError, match="window has moved past"):
         past.crop(5)
 
@@ -110,3 +111,38 @@ def with_body(model, number, **changes):
 def test_a_description_that_does_not_fit_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         Decoder(change(random_model()))
+
+
+def test_a_saved_length_is_restored_forked_and_dropped(monkeypatch):
+    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
+    decoder, ids = Decoder(random_model(window=4)), inputs([0], 60)[0]
+    expected, past = decoder(ids[:, :12], keep=None).double(), decoder.new_cache()
+    decoder(ids[:, :9], past)
+    past.save()
+    for token in ids[:, 20:].split(1, 1):
+        decoder(token, past)
+    assert [past.nearest(n) for n in (8, 9, 20, 49)] == [0, 9, 9, 49]
+    fork = past.fork(9)
+    assert worst_error(decoder(ids[:, 9:12], fork, keep=None), expected[:, 9:]) < 1e-5
+    before = past.nbytes
+    past.drop(9)
+    assert (past.length, past.nearest(20), fork.saved) == (49, 0, [9])
+    assert past.nbytes < before
+    past.crop(0)
+    assert worst_error(decoder(ids[:, :12], past, keep=None), expected) < 1e-5
+
+
+def test_a_bad_step_changes_no_cache():
+    decoder = Decoder(random_model())
+    good, other = Feed([1, 2], decoder.new_cache()), decoder.new_cache()
+    for bad, error, message in (
+        (Feed([VOCABULARY], other), IndexError, "ids holds 50"),
+        (Feed([], other), ValueError, "some integers"),
+        (Feed([1.0], other), ValueError, "some integers"),
+        (Feed([1], other, 2), ValueError, "keep is 2"),
+        (Feed([1], None), ValueError, "use new_cache"),
+        (good, ValueError, "a cache each"),
+    ):
+        with pytest.raises(error, match=message):
+            decoder.step([good, bad])
+    assert good.cache.length == other.length == 0

@@ -1,5 +1,5 @@
-"""A file for each kind of block: what it is told, its loops, and how a description becomes that.
+"""A file for each kind of block. Each is a record of weights, with the methods of a `Body`.
 
-Each is a `threaded` function of two addresses, those of the `Step` and of its own plan. The step
-calls it by its own address, so a model compiles only the kinds that it has.
+So one file has what a block computes, its checks, its state and its kernels' calls, and nothing
+else asks what kind it is.
 """

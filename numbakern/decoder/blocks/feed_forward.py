@@ -1,44 +1,57 @@
-"""down(activation(gate(x)) * up(x))"""
+"""The dense block, and the form of a mixture's experts."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numba import njit, prange
+from torch import Tensor
 
-from ...codegen import pointer, run, threaded, within
 from ...moe.activations import ACTIVATIONS, check_activation
 from ...moe.kernels.activate import ActivateJob, activate_kernel
-from ..description import FeedForward
-from ..plans import Call, Planner, Step, call
-from ..projections import plan_projections
+from ...moe.reference import activate
+from ..cache import State
+from ..planning import Planner, Room
+from ..reference import Context
+from .linear import Linear, project
+
+if TYPE_CHECKING:
+    from ..description import Description
 
 TASK_ELEMENTS = 2048
 
 
-class Plan(NamedTuple):
-    gate_and_up: Call
-    activate: int
-    job: ActivateJob  # of all rows as one
-    down: Call
+def plan_activation(
+    planner: Planner, gate: Room, up: int, width: int, activation: str, limit: float | None = None
+) -> None:
+    """gate = activation(gate) * up, where `up` may be 0 for none."""
+    size = planner.rows * width
+    job = ActivateJob(gate, up, size, TASK_ELEMENTS, check_activation(activation, limit))
+    planner.each(activate_kernel(ACTIVATIONS[activation]), job, -(-size // TASK_ELEMENTS))
 
 
-@threaded
-@njit(parallel=True, fastmath=True, nogil=True)
-def feed_forward(step_at: int, plan_at: int) -> None:
-    gate_and_up, activate, offsets, down = pointer(plan_at, Plan)[0]
-    job = within(pointer(step_at, Step)[0].scratch, offsets)
-    call(gate_and_up, step_at)
-    for task in prange(-(-job.width // job.task_width)):
-        run(activate, job, task)
-    call(down, step_at)
+class FeedForward(NamedTuple):
+    """down(activation(gate(x)) * up(x)), with the activations of `fused_experts`."""
 
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: str = "silu"
+    limit: float | None = None
 
-def plan_feed_forward(planner: Planner, layer: FeedForward, x: int, out: int) -> Call:
-    inner, limit = len(layer.gate.weight), check_activation(layer.activation, layer.limit)
-    gate, up = planner.room(inner), planner.room(inner)
-    plan = Plan(
-        gate_and_up=plan_projections(planner, x, (layer.gate, layer.up), (gate, up)),
-        activate=activate_kernel(ACTIVATIONS[layer.activation]).address,
-        job=ActivateJob(gate, up, planner.rows * inner, TASK_ELEMENTS, limit),
-        down=plan_projections(planner, gate, [layer.down], [out]),
-    )
-    return planner.call(feed_forward, plan)
+    def reference(self, x: Tensor, context: Context) -> Tensor:
+        gate, up = self.gate.reference(x), self.up.reference(x)
+        return self.down.reference(activate(gate, up, self.activation, self.limit))
+
+    def check(self, name: str, model: "Description", *experts: int) -> None:
+        check_activation(self.activation, self.limit)
+        inner = self.gate.check(f"{name}.gate", *experts, None, model.dim)[-2]
+        self.up.check(f"{name}.up", *experts, inner, model.dim)
+        self.down.check(f"{name}.down", *experts, model.dim, inner)
+
+    def states(self, *_: Any) -> list[State]:
+        return []
+
+    def plan(self, planner: Planner, model: "Description", x: Room, out: Room) -> None:
+        inner = len(self.gate.weight)
+        gate, up = planner.room(inner), planner.room(inner)
+        project(planner, x, (self.gate, self.up), (gate, up))
+        plan_activation(planner, gate, up, inner, self.activation, self.limit)
+        project(planner, gate, [self.down], [out])

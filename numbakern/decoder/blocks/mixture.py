@@ -1,33 +1,54 @@
 """A mixture of experts, which is `MoEFeedForward`'s own function, and any shared expert."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from math import exp
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import carray, njit, prange
+from numba import carray, njit
+from torch import Tensor
 
-from ...codegen import FLOAT32, Table, elements, floats, pointer, run, threaded, void, within
+from ...codegen import (
+    LANES,
+    Singles,
+    Table,
+    View,
+    exists,
+    kernel,
+    load,
+    multiply_add,
+    pointer,
+    store,
+    threaded,
+    void,
+)
 from ...moe.adapters import Terms
-from ...moe.experts import Projections
+from ...moe.experts import Projections, check_limits
 from ...moe.loops import moe_feed_forward
-from ...moe.planning import NO_ROUTES, Gate, Maths, for_scores, plan_call
-from ...moe.tasks import GivenRoutes, score, scoring_tasks
+from ...moe.planning import NO_ROUTES, Gate, Maths, plan_call
+from ...moe.tasks import GivenRoutes
+from ...quantized.formats import FLOAT_FORMATS, INT8
 from ...quantized.kernels.products import Weights
 from ...quantized.low_rank import Term
-from ...quantized.planning import NO_WEIGHTS
-from ...quantized.tasks import matrices
 from ...runtime.scratch import temporaries
 from ...runtime.views import NO_INTEGERS
-from ..checks import stored
-from ..description import Mixture
-from ..kernels.stream import SharedJob, shared_kernel
-from ..plans import Call, Planner, Step, call
-from .feed_forward import plan_feed_forward
+from ..cache import State
+from ..planning import Planner, Room
+from ..reference import Context
+from ..step import Step
+from .feed_forward import FeedForward
+from .linear import Linear, project
+
+if TYPE_CHECKING:
+    from ..description import Description
 
 
-class Plan(NamedTuple):
-    x: int  # offsets in scratch
-    out: int
+class MixtureJob(NamedTuple):
+    """The arguments of `moe_feed_forward`."""
+
+    x: Singles
+    out: Singles
     rows: int
     dim: int
     gate: Weights
@@ -37,80 +58,117 @@ class Plan(NamedTuple):
     given: GivenRoutes  # none
     adapters: Table
     layer: Table
-    shared: Call  # or none
 
 
 @threaded
 @njit(parallel=True, fastmath=True, nogil=True)
-def mixture(step_at: int, plan_at: int) -> None:
-    scratch, p = pointer(step_at, Step)[0].scratch, pointer(plan_at, Plan)[0]
-    x = carray(void(elements(scratch) + p.x), (p.rows, p.dim), np.float32)
-    out = carray(void(elements(scratch) + p.out), (p.rows, p.dim), np.float32)
-    moe_feed_forward(x, p.gate, p.w1, p.w2, p.w3, p.given, p.adapters, p.layer, scratch, out)
-    if p.shared.function:
-        call(p.shared, step_at)
+def mixture(step_at: int, job_at: int) -> int:
+    scratch, j = pointer(step_at, Step)[0].scratch, pointer(job_at, MixtureJob)[0]
+    x = carray(void(j.x), (j.rows, j.dim), np.float32)
+    out = carray(void(j.out), (j.rows, j.dim), np.float32)
+    return moe_feed_forward(x, j.gate, j.w1, j.w2, j.w3, j.given, j.adapters, j.layer, scratch, out)
 
 
-class SharedPlan(NamedTuple):
-    x: int
-    rows: int
-    gate: Weights  # or none
-    expert: Call
-    add: int  # the kernel's address
-    job: SharedJob
+class SharedJob(NamedTuple):
+    """out += sigmoid(logit) * shared"""
+
+    out: Singles  # [rows, width]
+    shared: Singles
+    logits: Singles  # [rows], or null for a share of 1
+    width: int
 
 
-@threaded
-@njit(parallel=True, fastmath=True, nogil=True)
-def shared_expert(step_at: int, plan_at: int) -> None:
-    scratch = pointer(step_at, Step)[0].scratch
-    at, rows, weights, expert, add, offsets = pointer(plan_at, SharedPlan)[0]
-    x, job = floats(pointer(elements(scratch) + at, FLOAT32)), within(scratch, offsets)
-    gate = matrices(weights)
-    for task in prange(scoring_tasks(gate, rows)):
-        score(gate, x, rows, job.logits, task)
-    call(expert, step_at)
-    for row in prange(rows):
-        run(add, job, row)
+@kernel
+def shared_kernel(job: SharedJob, row: int) -> None:
+    share = 1 / (1 + exp(-job.logits[row])) if exists(job.logits) else 1.0
+    for k in range(0, job.width, LANES):
+        at, count = row * job.width + k, job.width - k
+        sums = multiply_add(load(job.shared + at, count), share, load(job.out + at, count))
+        store(job.out + at, sums, count)
 
 
-def _plan_shared(planner: Planner, layer: Mixture, x: int, out: int) -> Call:
-    if not layer.shared:
-        return Call(0, NO_INTEGERS)
-    gate, result = layer.shared_gate, planner.room(planner.dim)
-    plan = SharedPlan(
-        x=x,
-        rows=planner.rows,
-        gate=for_scores(stored(gate), torch.float32, planner.rows) if gate else NO_WEIGHTS,
-        expert=plan_feed_forward(planner, layer.shared, x, result),
-        add=shared_kernel.address,
-        job=SharedJob(out, result, logits=planner.room(1) if gate else 0, width=planner.dim),
-    )
-    return planner.call(shared_expert, plan)
+class Mixture(NamedTuple):
+    """The `chosen` best experts, by the softmax of the router's logits, and any shared one."""
 
+    router: Linear  # float or int8
+    experts: FeedForward  # whose weights and biases are stacks, [E, ...]
+    chosen: int
+    renormalize: bool = True
+    shared: FeedForward | None = None
+    shared_gate: Linear | None = None  # [1, D]: the shared expert is weighted by its sigmoid
+    all_reduce: Callable[[Tensor], Any] | None = None  # in place, if ranks hold slices of `experts`
 
-def plan_mixture(planner: Planner, layer: Mixture, x: int, out: int) -> Call:
-    experts, arena, rows, chosen = layer.experts, planner.arena, planner.rows, layer.chosen
-    stacks = experts.gate, experts.down, experts.up
-    w, gate = Projections(*map(stored, stacks)), Gate(stored(layer.router), layer.renormalize)
-    maths = Maths(planner.rounding(experts.gate), experts.activation, experts.limit)
-    with temporaries(arena):
+    def reference(self, x: Tensor, context: Context) -> Tensor:
+        logits, y = self.router.reference(x), torch.zeros_like(x)  # [B, T, E]
+        picks = logits.sort(descending=True, stable=True).indices[..., : self.chosen]  # [B, T, A]
+        weights = logits.softmax(-1).gather(-1, picks)
+        weights = weights / weights.sum(-1, keepdim=True) if self.renormalize else weights
+        for e in picks.unique().tolist():
+            own = (stack.of_expert(e) for stack in self.experts[:3])
+            expert, tokens = FeedForward._make((*own, *self.experts[3:])), (picks == e).any(-1)
+            y[tokens] += expert.reference(x[tokens], context) * weights[picks == e][:, None]
+        if self.all_reduce:
+            self.all_reduce(y)
+        if self.shared:
+            share = self.shared_gate.reference(x).sigmoid() if self.shared_gate else 1
+            y += share * self.shared.reference(x, context)
+        return y
+
+    def check(self, name: str, model: "Description") -> None:
+        experts, _ = self.router.check(f"{name}.router", None, model.dim, may_reorder=False)
+        format, (codes, *_), _, _ = self.router.stored
+        if format not in (INT8, *FLOAT_FORMATS.values()) or not codes.is_contiguous():
+            raise ValueError(f"{name}.router.weight must be contiguous, and float or int8")
+        if self.router.low_rank:
+            raise ValueError(f"{name}.router takes no low_rank; add that to its weight")
+        if not 1 <= self.chosen <= experts:
+            raise ValueError(f"{name}.chosen is {self.chosen}, but there are {experts} experts")
+        self.experts.check(f"{name}.experts", model, experts)
+        check_limits(experts, self.experts.gate.weight.shape[1], model.dim, self.chosen)
+        if self.shared:
+            self.shared.check(f"{name}.shared", model)
+        if self.shared_gate:
+            self.shared_gate.check(f"{name}.shared_gate", 1, model.dim)
+
+    def states(self, *_: Any) -> list[State]:
+        return []
+
+    def plan(self, planner: Planner, model: "Description", x: Room, out: Room) -> None:
+        with temporaries(planner.arena):
+            planner.call(mixture, self._job(planner, x, out, model.dim))
+        if all_reduce := self.all_reduce:
+            size = 4 * planner.rows * model.dim
+
+            def add_up(scratch: View, _: Any) -> None:
+                all_reduce(torch.from_numpy(scratch[out : out + size].view(np.float32)))
+
+            planner.pause(add_up)
+        if self.shared:
+            shared, logits = planner.room(model.dim), 0
+            if self.shared_gate:
+                project(planner, x, [self.shared_gate], [logits := planner.room(1)])
+            self.shared.plan(planner, model, x, shared)
+            planner.each(shared_kernel, SharedJob(out, shared, logits, model.dim), planner.rows)
+
+    def _job(self, planner: Planner, x: Room, out: Room, dim: int) -> MixtureJob:
+        experts, arena, rows, chosen = self.experts, planner.arena, planner.rows, self.chosen
+        stacks = experts.gate, experts.down, experts.up
+        w = Projections(*(stack.stored for stack in stacks))
+        gate = Gate(self.router.stored, self.renormalize)
+        maths = Maths(experts.gate.rounding(planner), experts.activation, experts.limit)
         terms = Terms(*(Term.of(stack.low_rank) for stack in stacks)).planned(arena, rows * chosen)
-        own = plan_call(
-            arena, w, gate, torch.float32, rows, chosen, maths, bool(experts.down.low_rank)
+        keeps_hidden = bool(experts.down.low_rank)
+        own = plan_call(arena, w, gate, torch.float32, rows, chosen, maths, keeps_hidden)
+        return MixtureJob(
+            x=x,
+            out=out,
+            rows=rows,
+            dim=dim,
+            gate=own.gate,
+            w1=own.w1,
+            w2=own.w2,
+            w3=own.w3,
+            given=NO_ROUTES,
+            adapters=planner.table(*terms) if terms.rank else NO_INTEGERS,
+            layer=planner.table(own.layer),
         )
-    plan = Plan(
-        x=x,
-        out=out,
-        rows=rows,
-        dim=planner.dim,
-        gate=own.gate,
-        w1=own.w1,
-        w2=own.w2,
-        w3=own.w3,
-        given=NO_ROUTES,
-        adapters=planner.table(*terms) if terms.rank else NO_INTEGERS,
-        layer=planner.table(own.layer),
-        shared=_plan_shared(planner, layer, x, out),
-    )
-    return planner.call(mixture, plan)

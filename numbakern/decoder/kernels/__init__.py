@@ -1,1 +1,1 @@
-"""The kernels of a decoder, beside its matmuls and experts. All of them compute in float32."""
+"""Attention's kernels, each for one sequence. They compute in float32."""

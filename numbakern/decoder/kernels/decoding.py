@@ -39,7 +39,7 @@ from ...codegen import (
     totals,
     where,
 )
-from .heads import NO_SCORE, AttendJob, head_start
+from .heads import NO_SCORE, AttendJob
 
 KEYS = max(LANES // 2, 4)  # in a tile of scores
 HALF_KEYS, PAIR = KEYS // 2, 2 * KEYS
@@ -67,7 +67,9 @@ def decode_kernel(format: Format, width: int) -> Task:
     stride, is_whole, ahead = width + STATE, width % LANES == 0, BLOCK * width
 
     @inline
-    def score(queries: Pointer, keys: Pointer, count: int, mask: Pointer, out: Pointer) -> Vector:
+    def score(
+        queries: Pointer, keys: Pointer, count: int, scale: float, mask: Pointer, out: Pointer
+    ) -> Vector:
         """Of `count` keys. Returns the largest in each lane."""
         largest = fill(NO_SCORE, FLOAT32, PAIR)
         for j in range(0, count, KEYS):
@@ -77,7 +79,7 @@ def decode_kernel(format: Format, width: int) -> Task:
                 prefetch(keys + (ahead + j * width + d * KEYS), TILE_KEYS)
                 left = LANES if is_whole else width - d
                 sums = multiply_add(load(rows + d, left), load(queries + d, left), sums)
-            scores = where(_for_both(lane_numbers(KEYS)) < count - j, totals(sums), -inf)
+            scores = where(_for_both(lane_numbers(KEYS)) < count - j, totals(sums) * scale, -inf)
             if exists(mask):
                 scores = where(
                     _for_both(convert(load(mask + j, count - j, KEYS), INT32)) != 0, scores, -inf
@@ -109,37 +111,31 @@ def decode_kernel(format: Format, width: int) -> Task:
             store(first + d, a, left)
 
     def decode(job: AttendJob, task: int) -> None:
-        heads, scores, spare = job.heads, stack(FLOAT32, SCORES), stack(FLOAT32, PAIR)
-        row, key_head = divmod(task // job.splits, heads.key_heads)
-        sequence, token = divmod(row, heads.tokens)
-        end = heads.past + token + 1
+        scores, spare, group = stack(FLOAT32, SCORES), stack(FLOAT32, PAIR), job.group
+        token, key_head = divmod(task // job.splits, job.key_heads)
+        end = job.past + token + 1
         begin = max(end - job.window, 0)
         size = -((begin - end) // (job.splits * BLOCK)) * BLOCK
         begin += task % job.splits * size
 
-        queries = heads.queries + task // job.splits * heads.group * width
-        partials = job.partials + task * heads.group * stride
-        for head in range(heads.group):
+        queries = job.queries + task // job.splits * group * width
+        partials = job.partials + task * group * stride
+        for head in range(group):
             store(partials + head * stride, fill(0.0, FLOAT32, stride))
             partials[head * stride + width] = NO_SCORE
-        first_place = head_start(heads, sequence, key_head) + begin * width
-        for j in range(min(end - begin, BLOCK)):  # later blocks are fetched by the one before
-            prefetch(pointer(heads.shelf[0].keys, format) + (first_place + j * width), width)
-            prefetch(pointer(heads.shelf[0].values, format) + (first_place + j * width), width)
+        all_keys = pointer(job.shelf.keys, format) + key_head * job.shelf.head_stride
+        all_values = pointer(job.shelf.values, format) + key_head * job.shelf.head_stride
+        for j in range(begin, min(end, begin + BLOCK)):  # each later block by the one before
+            prefetch(all_keys + j * width, width)
+            prefetch(all_values + j * width, width)
         for start in range(begin, min(begin + size, end), BLOCK):
-            count, place = (
-                min(end - start, BLOCK),
-                head_start(heads, sequence, key_head) + start * width,
-            )
-            keys = pointer(heads.shelf[0].keys, format) + place
-            values = pointer(heads.shelf[0].values, format) + place
-            mask = job.mask + (sequence * job.mask_stride + start if exists(job.mask) else 0)
-            for head in range(0, heads.group, 2):
-                other = min(heads.group - 1 - head, 1)  # 0 if this head is the last, and so both
+            count, mask = min(end - start, BLOCK), job.mask + (start if exists(job.mask) else 0)
+            keys, values = all_keys + start * width, all_values + start * width
+            for head in range(0, group, 2):
+                other = min(group - 1 - head, 1)  # 0 if this head is the last, and so both
                 first, second = partials + head * stride, partials + (head + other) * stride
-                largest = score(
-                    across(queries + head * width, width, other, 2), keys, count, mask, scores
-                )
+                pair = across(queries + head * width, width, other, 2)
+                largest = score(pair, keys, count, job.scale, mask, scores)
 
                 spare[0], spare[1] = first[width], second[width]
                 before = _for_each(load(spare, None, 2))
@@ -165,13 +161,13 @@ def merge_kernel(width: int) -> Task:
     stride = width + STATE
 
     def merge(job: AttendJob, task: int) -> None:
-        group = job.heads.group
+        group = job.group
         for head in range(group):
             partials, step = (
                 job.partials + (task * job.splits * group + head) * stride,
                 group * stride,
             )
-            sink = job.sinks[task % job.heads.key_heads * group + head]
+            sink = job.sinks[task % job.key_heads * group + head]
             largest = sink if exists(job.sinks) else NO_SCORE
             for split in range(job.splits):
                 largest = max(largest, partials[split * step + width])

@@ -39,7 +39,7 @@ from ...codegen import (
     store,
     where,
 )
-from .heads import NO_SCORE, AttendJob, head_start
+from .heads import NO_SCORE, AttendJob
 
 QUERIES = 64
 BLOCK = 32  # keys
@@ -75,12 +75,10 @@ def _product(row_stride: int, step_stride: int, adds: bool) -> Callable[..., Non
 
 
 @inline
-def _hide(
-    job: AttendJob, scores: Pointer, places: Pointer, mask: Pointer, start: int, count: int
-) -> None:
+def _hide(job: AttendJob, scores: Pointer, places: Pointer, start: int, count: int) -> None:
     """`places` are the queries' own numbers in the cache."""
     for j in range(count):
-        is_masked = exists(mask) and mask[start + j] == 0
+        is_masked = exists(job.mask) and job.mask[start + j] == 0
         for lane in range(0, QUERIES, LANES):
             distance, at = load(places + lane) - (start + j), scores + (j * QUERIES + lane)
             is_seen = (distance >= 0) & (distance < (0 if is_masked else job.window))
@@ -118,52 +116,36 @@ def prompt_kernel(format: Format, width: int) -> Task:
             store(panel + j * width, load(source + j * width, None, width))
 
     def attend(job: AttendJob, task: int) -> None:
-        heads, queries, sums = job.heads, stack(FLOAT32, square), stack(FLOAT32, square)
-        panel, scores, places = (
-            stack(FLOAT32, panel_size),
-            stack(FLOAT32, SCORES),
-            stack(INT32, QUERIES),
-        )
-        largest, mass, kept = (
-            stack(FLOAT32, QUERIES),
-            stack(FLOAT32, QUERIES),
-            stack(FLOAT32, QUERIES),
-        )
-        starts, all_queries = stack(INT64, QUERIES), heads.tokens * heads.group
+        queries, sums = stack(FLOAT32, square), stack(FLOAT32, square)
+        panel, scores = stack(FLOAT32, panel_size), stack(FLOAT32, SCORES)
+        largest, mass = stack(FLOAT32, QUERIES), stack(FLOAT32, QUERIES)
+        kept, places, starts = stack(FLOAT32, QUERIES), stack(INT32, QUERIES), stack(INT64, QUERIES)
+        all_queries, has_sink = job.tokens * job.group, exists(job.sinks)
         parts = (all_queries + QUERIES - 1) // QUERIES
-        sequence, key_head = divmod(task // parts, heads.key_heads)
+        key_head = task // parts
         first = (parts - 1 - task % parts) * QUERIES  # the last see most, so they go first
 
         for lane in range(QUERIES):  # spare lanes repeat the last query
-            token, member = divmod(min(first + lane, all_queries - 1), heads.group)
-            head = key_head * heads.group + member
-            starts[lane] = (
-                (sequence * heads.tokens + token) * heads.key_heads * heads.group + head
-            ) * width
-            places[lane], has_sink = heads.past + token, exists(job.sinks)
-            largest[lane], mass[lane] = (
-                job.sinks[head] if has_sink else NO_SCORE,
-                1.0 if has_sink else 0.0,
-            )
+            token, member = divmod(min(first + lane, all_queries - 1), job.group)
+            head = key_head * job.group + member
+            starts[lane] = (token * job.key_heads * job.group + head) * width
+            places[lane] = job.past + token
+            largest[lane] = job.sinks[head] if has_sink else NO_SCORE
+            mass[lane] = 1.0 if has_sink else 0.0
             for d in range(width):
-                queries[d * QUERIES + lane], sums[d * QUERIES + lane] = (
-                    heads.queries[starts[lane] + d],
-                    0.0,
-                )
+                queries[d * QUERIES + lane] = job.queries[starts[lane] + d] * job.scale
+                sums[d * QUERIES + lane] = 0.0
 
         earliest, latest = places[0], places[QUERIES - 1]
-        mask = job.mask + (sequence * job.mask_stride if exists(job.mask) else 0)
         for start in range(max(earliest + 1 - job.window, 0), latest + 1, BLOCK):
-            count, place = (
-                min(latest + 1 - start, BLOCK),
-                head_start(heads, sequence, key_head) + start * width,
-            )
-            widen(pointer(heads.shelf[0].keys, format) + place, count, panel)
+            count = min(latest + 1 - start, BLOCK)
+            place = key_head * job.shelf.head_stride + start * width
+            widen(pointer(job.shelf.keys, format) + place, count, panel)
             score(scores, panel, queries, count, width, kept)
-            if exists(mask) or start + count - 1 > earliest or latest - start >= job.window:
-                _hide(job, scores, places, mask, start, count)
+            if exists(job.mask) or start + count - 1 > earliest or latest - start >= job.window:
+                _hide(job, scores, places, start, count)
             _softmax(scores, count, largest, mass, kept)
-            widen(pointer(heads.shelf[0].values, format) + place, count, panel)
+            widen(pointer(job.shelf.values, format) + place, count, panel)
             weigh(sums, panel, scores, width, count, kept)
 
         for lane in range(min(all_queries - first, QUERIES)):

@@ -1,16 +1,18 @@
-"""A converted Mixtral as a decoder's `Description`, sharing every weight."""
+"""A converted Mixtral under the names and settings of that family."""
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from ...decoder import Attention, Block, Description, FeedForward, Linear, Mixture, Norm, Turns
+from ...decoder import Description, Turns
+from ...models import families
+from ...models.parts import EMBEDDING
 from ...moe.layer import ConditionalFeedForward, MoEFeedForward
 from ...quantized.linear import Int8Linear
-from ...quantized.tensor import QuantizedWeight
 from ...runtime._compat import is_hooked
 from ..native import STATE, Unsupported
+from ..native.live import Live
+from ..subclassing import own_class
 
 # The classes are the user's own, so we know each by its place. It may hold these, and nothing else.
 _MEMBERS = {
@@ -40,7 +42,7 @@ def _place(name: str) -> str:
 
 
 def own_classes(model: Any) -> set[type]:
-    return {type(module) for name, module in model.named_modules() if _place(name) in _MEMBERS}
+    return {own_class(module) for name, module in model.named_modules() if _place(name) in _MEMBERS}
 
 
 def _check_modules(model: Any) -> None:
@@ -58,70 +60,61 @@ def _check_modules(model: Any) -> None:
             raise Unsupported(f"{where} has a hook, or a forward of its own")
 
 
-def _linear(module: Any, rows: slice = slice(None)) -> Linear:
-    weight = module.weight.detach()[rows]
-    if type(module) is Int8Linear and isinstance(weight, QuantizedWeight):
-        weight = weight.replace(activation_dtype=module.activation_dtype)
-    return Linear(weight, None if module.bias is None else module.bias.detach()[rows])
+def _add_layer(live: Live, name: str, layer: Any) -> dict[str, Any]:
+    """Returns the settings that it has."""
+    attention, mixture = layer.attention, layer.block_sparse_moe
+    held, queries = mixture.cond_ffn, attention.n_head * attention.head_dim
+    for own, module in {
+        "input_layernorm": layer.attention_norm,
+        "post_attention_layernorm": layer.ffn_norm,
+        "qkv": attention.wqkv,
+        "self_attn.o_proj": attention.wo,
+        "mlp.gate": mixture.gate,
+    }.items():
+        live.add(f"{name}.{own}", module)
+    live.add_experts(f"{name}.mlp.experts", held)
+    fused, keys = live.left.pop(f"{name}.qkv.weight"), attention.n_local_heads * attention.head_dim
+    rows = slice(queries), slice(queries, queries + keys), slice(queries + keys, None)
+    for part, own_rows in zip("qkv", rows, strict=True):
+        live.left[f"{name}.self_attn.{part}_proj.weight"] = fused[own_rows]
+    if attention.dim != queries or held.limit is not None or not mixture.renormalize:
+        raise Unsupported(f"{name} has other sizes or options than gpt-fast's")
+    return {
+        "num_attention_heads": attention.n_head,
+        "num_key_value_heads": attention.n_local_heads,
+        "head_dim": attention.head_dim,
+        "clip_qkv": getattr(attention, "clip_qkv", None),
+        "num_local_experts": mixture.num_experts,
+        "num_experts_per_tok": mixture.num_activated_experts,
+        "intermediate_size": mixture.intermediate_size,
+        "hidden_act": held.activation,
+        "rms_norm_eps": layer.attention_norm.eps,
+        "_other_eps": layer.ffn_norm.eps,
+    }
 
 
-def _norm(module: Any) -> Norm:
-    return Norm(module.weight, module.eps)
-
-
-def _attention(module: Any, head_dim: int) -> Attention:
-    queries, keys = module.n_head * head_dim, module.n_local_heads * head_dim
-    if getattr(module, "clip_qkv", None) is not None:
-        raise Unsupported("clip_qkv is set")
-    if (module.dim, module.head_dim) != (queries, head_dim):
-        raise Unsupported("the sizes of attention disagree")
-    return Attention(
-        query=_linear(module.wqkv, slice(queries)),
-        key=_linear(module.wqkv, slice(queries, queries + keys)),
-        value=_linear(module.wqkv, slice(queries + keys, None)),
-        out=_linear(module.wo),
-    )
-
-
-def _mixture(module: Any) -> Mixture:
-    held = module.cond_ffn
-    if held.shard is not None:
-        raise Unsupported("the experts are sharded")
-    weights = (getattr(held, name) for name in held.weight_names)
-    gate, down, up = (
-        Linear(weight.replace(activation_dtype=held.activation_dtype), bias)
-        for weight, bias in zip(weights, held.tensors()[6:], strict=True)
-    )
-    experts = FeedForward(gate, up, down, held.activation, held.limit)
-    return Mixture(_linear(module.gate), experts, module.num_activated_experts, module.renormalize)
-
-
-def describe(model: Any) -> Description:
+def describe(model: Any, live: Live) -> Description:
     """Raises Unsupported unless every module and setting is one that we know."""
     if extra := vars(model.config).keys() - set(_SETTINGS.split()):
         raise Unsupported(f"the decoder does not know the setting {min(extra)}")
     _check_modules(model)
     if model.freqs_cis is None:
         raise Unsupported("setup_caches has not been called")
-    if getattr(model.config, "clip_qkv", None) is not None:
-        raise Unsupported("clip_qkv is set")
-    if model.tok_embeddings.max_norm is not None:
-        raise Unsupported("the embedding has a max_norm")
-    blocks, head_dim = [], 2 * model.freqs_cis.shape[1]
-    for layer in model.layers:
-        blocks += [
-            Block(_norm(layer.attention_norm), _attention(layer.attention, head_dim)),
-            Block(_norm(layer.ffn_norm), _mixture(layer.block_sparse_moe)),
-        ]
-    floats = model.tok_embeddings.weight, model.norm.weight, *(b.norm.weight for b in blocks)
-    if len(dtypes := {tensor.dtype for tensor in floats}) > 1 or torch.float64 in dtypes:
-        raise Unsupported(f"the model is in {' and '.join(sorted(map(str, dtypes)))}")
-    return Description(
-        embedding=model.tok_embeddings.weight,
-        blocks=tuple(blocks),
-        norm=_norm(model.norm),
-        head=_linear(model.output),
+    if getattr(model.config, "clip_qkv", None) is not None or model.tok_embeddings.max_norm:
+        raise Unsupported("clip_qkv or the embedding's max_norm is set")
+    first, *others = (_add_layer(live, f"model.layers.{n}", m) for n, m in enumerate(model.layers))
+    if others != [first] * len(others) or first["rms_norm_eps"] != first["_other_eps"]:
+        raise Unsupported("the layers differ in their settings")
+    live.add("model.embed_tokens", model.tok_embeddings)
+    live.add("model.norm", model.norm)
+    live.add("lm_head", model.output)
+    vocabulary, dim = model.tok_embeddings.weight.shape
+    sizes = {"vocab_size": vocabulary, "hidden_size": dim, "num_hidden_layers": len(model.layers)}
+    found = families.describe(
+        {"model_type": "mixtral", **sizes, **first}, live, live.dtype(EMBEDDING)
+    )
+    return found._replace(
+        norm=found.norm._replace(eps=model.norm.eps),
         frequencies=Turns(model.freqs_cis),
-        dtype=dtypes.pop(),
         rotates_neighbours=True,
     )

@@ -1,66 +1,89 @@
-"""Noticing, at every token, that a model has been edited since it was described."""
+"""Noticing, at every call, that a model has been edited since it was described."""
 
 import re
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter, call, is_
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ...decoder import Decoder
+from ...decoder.description import tensors_in
 from ...quantized.tensor import QuantizedWeight
-from ...runtime._compat import MODULES, versions
 from ...runtime.fingerprints import fingerprinter
-from ...runtime.identities import edits, identities
+from ...runtime.views import bytes_in
 
 STATE = "_numbakern_path"  # the attribute of a model that leads to its watch
-_IDLE = re.compile("state_dict|backward|with_kwargs|always_called")  # these change no output
-_NEVER_CALLED = (nn.ModuleDict, nn.ParameterDict)  # of which an adapter brings many
+# Attributes that change no output, or that change only together with another.
+_IDLE = re.compile(
+    rf"state_dict|backward|with_kwargs|always_called|non_persistent|_is_hf|{STATE}"
+    r"|^(codes|scales)\d|^(in|out)_features$"
+)
 _forward_of = attrgetter("forward")
+Entry = tuple[Mapping[str, Any], str]
+
+
+def _attributes(thing: Any) -> Iterator[tuple[str, Any]]:
+    return (item for item in vars(thing).items() if not _IDLE.search(item[0]))
 
 
 class Watch:
-    """Which objects a model's modules, its config and some more `sources` hold, as they are now.
+    """Which objects a model's modules, its config and some more `entries` hold, as they are now.
 
-    The decoder reads tensors where they lie, except those that it has `copied`. A write to one of
-    these shows in its version, or if it went through `.data`, in its sums when a sequence starts.
+    The decoder reads most `tensors` where they lie, and so follows their values. Of the rest it has
+    views or copies, so here are their addresses, and the bytes of those that were copied.
     """
 
     def __init__(
-        self, model: Any, sources: Iterable[dict[str, Any]] = (), copied: Iterable[Tensor] = ()
+        self,
+        model: Any,
+        entries: Iterable[Entry] = (),
+        decoder: Decoder | None = None,
+        tensors: Iterable[Tensor] = (),
     ) -> None:
-        holders = [module for module in model.modules() if type(module) in _NEVER_CALLED]
-        modules = [module for module in model.modules() if type(module) not in _NEVER_CALLED]
-        tensors, self._copied = (*model.parameters(), *model.buffers()), tuple(copied)
-        self._counted = [tensor for tensor in self._copied if not tensor.is_inference()]
-        weights = [t for t in tensors if isinstance(t, QuantizedWeight)]
-        self._config, self._classes = model.config, list({type(module) for module in modules})
-        self._objects = (*modules[1:], *weights, model.config)  # not the model, which holds this
+        _, *modules = model.modules()  # not the model, which holds this
+        weights = (weight for weight in model.parameters() if isinstance(weight, QuantizedWeight))
+        self._objects = [*modules, *weights, model.config]
+        self._classes = [*{kind for m in (model, *modules) for kind in type(m).__mro__[:-1]}]
+        self._classes = [kind for kind in self._classes if "forward" in vars(kind)]
         # Children, parameters, buffers and each kind of hook have a dict of their own.
-        tables = [(name, v) for m in modules for name, v in vars(m).items() if isinstance(v, dict)]
-        self._tables = tuple(table for name, table in tables if not _IDLE.search(name))
-        self._tables += (*sources, *(vars(holder)[MODULES] for holder in holders))
-        self._lists = [v for m in modules for v in vars(m).values() if type(v) is list]
-        # Kept, so that no new object can take the address of one of these.
-        self._kept = [list(table.values()) for table in (*map(vars, self._objects), *self._tables)]
-        self._kept.append([value for name, value in vars(model).items() if name != STATE])
-        self._edits, self._identities = 0, identities((model, *self._objects), self._tables)
-        self._seen, self._sums = self._look(), self._add_up()
+        values = [value for thing in (model, *self._objects) for _, value in _attributes(thing)]
+        tables = [value for value in values if isinstance(value, dict)]
+        self._lists = [value for value in values if type(value) is list]
+        self._sized = [*map(vars, self._objects), *tables, *self._lists]
+        entries = [
+            *entries,
+            *((vars(thing), name) for thing in self._objects for name, _ in _attributes(thing)),
+            *((table, key) for table in tables for key in table),
+        ]
+        self._getters, self._keys = [table.get for table, _ in entries], [k for _, k in entries]
+        self._own_keys = [name for name, _ in _attributes(model)]
 
-    def _look(self) -> tuple[Any, ...]:
-        return (
-            tuple(map(_forward_of, self._classes)),
-            tuple(vars(self._config).get("layer_types") or ()),
-            [*map(len, self._lists)],  # such as PEFT's merged adapters
-            self._copied and (versions(self._counted), fingerprinter()((), self._copied)),
+        held = [*tensors_in(decoder.description)] if decoder else []
+        ids, memories = {*map(id, held)}, {t.untyped_storage().data_ptr() for t in held}
+        self._loose = tuple(t for t in tensors_in([*tensors]) if id(t) not in ids)
+        self._copied = [t for t in self._loose if t.untyped_storage().data_ptr() not in memories]
+        self._bytes = [bytearray(bytes_in(tensor)) for tensor in self._copied]
+        self._held, self._sizes = [*self._holdings(model)], self._measure(model)
+
+    def _holdings(self, model: Any) -> Iterator[Any]:
+        return chain(
+            map(vars(model).get, self._own_keys),
+            map(call, self._getters, self._keys),
+            map(vars, self._objects),
+            map(type, self._objects),
+            map(_forward_of, self._classes),
+            *self._lists,
         )
 
-    def _add_up(self) -> list[bytes]:
-        return [t.detach().sum(0).float().numpy().tobytes() for t in self._copied]
+    def _measure(self, model: Any) -> tuple[Any, ...]:
+        places = fingerprinter()((), self._loose) if self._loose else None
+        return len(vars(model)), [*map(len, self._sized)], places
 
-    def sees_no_change(self, model: Any, is_start: bool = False) -> bool:
-        objects = (model, *self._objects)
-        if (now := edits(objects, self._tables)) != self._edits:
-            if identities(objects, self._tables) != self._identities:
-                return False
-            self._edits = now
-        return self._look() == self._seen and (not is_start or self._add_up() == self._sums)
+    def sees_no_change(self, model: Any) -> bool:
+        return (
+            self._measure(model) == self._sizes
+            and all(map(is_, self._holdings(model), self._held))
+            and all(map(bytearray.__eq__, self._bytes, map(bytes_in, self._copied)))
+        )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from ...models.safetensors import schemes
 from ...moe.experts import Experts
 from . import _compat, completeness, native
 from .config import METHOD, Int8Config
@@ -15,12 +16,17 @@ from .placing import Weight, place
 from .quantizer import Int8Quantizer
 
 
-def _empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+    """The causal language model that it describes, in float, with its parameters on meta."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        for key in schemes.KEYS:
+            vars(part).pop(key, None)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    except Exception as error:  # a bad field raises whatever its first use does
+        raise ValueError(f"transformers cannot build a language model of it: {error}") from error
     _compat.widen_what_needs_float32(model, dtype)
     _compat.compute_buffers(model)
     return model.eval()
@@ -33,15 +39,13 @@ def _asked_for(tensors: Mapping[str, Weight]) -> torch.dtype | None:
 
 
 def assemble(
-    config: PreTrainedConfig,
+    model: Any,
     tensors: Mapping[str, Weight],
     generation_config: GenerationConfig | None = None,
-    *,
-    dtype: torch.dtype,
     activation_dtype: torch.dtype | None = None,
     saved: Int8Config | None = None,
 ) -> PreTrainedModel:
-    """The causal language model that `config` describes, in `dtype` around its weights.
+    """Fill an empty model.
 
     `tensors` has a `QuantizedWeight`, or a plain tensor to copy, for each parameter and persistent
     buffer, and an `Experts` for each module of experts. A tied head needs no entry. Raises
@@ -55,7 +59,6 @@ def assemble(
     if saved is None:
         config_of_ours.format_version = 2
     quantizer = Int8Quantizer(config_of_ours, pre_quantized=True)
-    model = _empty_model(config, dtype)
     if saved is not None:
         tensors = under_own_names(model, tensors, [])
     place(model, tensors, activation_dtype, is_writable=config_of_ours.format_version == 1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from ...models.safetensors.saved import count_orders
 from ...moe.layer import Int8Experts
 from ...quantized.linear import Dense
 from ...quantized.tensor import QuantizedWeight
@@ -114,10 +115,6 @@ def saved_selection(model: Any, entries: dict[str, Entry]) -> Selection:
             if shape == saved[name].shape or not is_in_head(model, name):
                 selection[name] = layout
     return selection
-
-
-def count_orders(weight: QuantizedWeight) -> int:
-    return (weight.row_order is not None) + (weight.column_order is not None)
 
 
 def tripwires(model: nn.Module) -> dict[str, Tensor]:

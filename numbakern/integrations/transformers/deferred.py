@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...models.safetensors import saved
+from ...models.safetensors.files import mapped
 from ...moe.experts import Experts
 from ...quantized.tensor import QuantizedWeight
-from . import _compat, checkpoint, formats
+from . import _compat, checkpoint
 from .experts import Recipe
 from .placing import Weight, place
 from .selection import Layout, Selection
@@ -106,20 +108,18 @@ class Version1(Deferred):
             for key in keys:
                 tensors[f"{name}.{key}"] = getattr(module := model.get_submodule(name), key)
                 delattr(module, key)
-        return formats.gathered(tensors)
+        return saved.gathered(tensors)
 
 
 class Version2(Deferred):
     """Its quantised weights are read in place, and transformers never sees them."""
 
     def __init__(self, model: Any, folder: Path, key_mapping: list[Any]) -> None:
-        from ..safetensors.files import mapped  # that package builds on this one
-
-        found = under_own_names(model, formats.gathered(mapped(folder)), key_mapping)
+        found = under_own_names(model, saved.gathered(mapped(folder)), key_mapping)
         self.weights = {k: v for k, v in found.items() if isinstance(v, Experts | QuantizedWeight)}
         super().__init__(model, self.weights, found.keys() - self.weights.keys())
-        _compat.ignore_unexpected(model, formats.PART.pattern + "$")
-        _compat.ignore_unexpected(model, formats.OF_EXPERTS.pattern + "$")
+        _compat.ignore_unexpected(model, saved.PART.pattern + "$")
+        _compat.ignore_unexpected(model, saved.OF_EXPERTS.pattern + "$")
 
     def take(self, model: Any) -> Mapping[str, Weight]:
         return self.weights

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ...models.options import matches
 from . import _compat
 from .config import Int8Config
 from .experts import Recipe, UnsupportedExpertsError, holds_experts, recognise
@@ -33,11 +34,6 @@ Selection = dict[str, Layout]  # by module name
 # A router's rounding changes which experts run, and it is too small to be worth any.
 _ROUTER_NAME = re.compile(r"(^|\.)(\w*router|gate|\w+_expert_gate)(\.|$)")
 _ROUTER_CLASS = re.compile(r"(Router|Gate|Gating)$")
-
-
-def _matches(pattern: str, name: str) -> bool:
-    parts = re.escape(pattern.removesuffix(".weight")).replace(r"\*", r"[^.]*")
-    return bool(re.search(rf"(^|\.){parts}(\.|$)", name))
 
 
 def _needs_float_parameter(layer: Any) -> bool:
@@ -91,7 +87,7 @@ def select(model: Any, config: Int8Config) -> Selection:
     """Raises ValueError for experts that we cannot compute, and if there is nothing to quantise."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in config.modules_to_not_convert:
-        if not any(_matches(pattern, name) for name in modules):
+        if not any(matches(pattern, name) for name in modules):
             warnings.warn(
                 f"modules_to_not_convert has {pattern!r}, which matches no module", stacklevel=2
             )
@@ -105,7 +101,7 @@ def select(model: Any, config: Int8Config) -> Selection:
     def stays_float(key: str) -> bool:
         owner = key.rpartition(".")[0]
         return (
-            any(_matches(pattern, owner) for pattern in config.modules_to_not_convert)
+            any(matches(pattern, owner) for pattern in config.modules_to_not_convert)
             or key.startswith(adapted)
             or any(pattern.search(key) for pattern in wide)
             or getattr(modules.get(owner), "max_norm", None) is not None  # which writes to it

@@ -1,8 +1,4 @@
-"""A LoRA layer's weights as one `LowRank`, by operations that gradients pass back through.
-
-For E experts and rank r, PEFT keeps lora_A as [(E r), in] and lora_B as [out, (r E)]. One expert's
-lora_B is so spread over every cache line, and the kernels get a copy that is [E, r, out].
-"""
+"""A LoRA layer's weights as one `LowRank`, by operations that gradients pass back through."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....models.adapter import low_rank
 from ....quantized.low_rank import LowRank
 
 
@@ -28,8 +25,8 @@ def stacked(layer: Any, names: Sequence[str], halves: Sequence[slice] = (slice(N
     """The sum of these adapters, with a size for the experts, and the outputs in `halves`."""
     experts, firsts, seconds = getattr(layer, "num_experts", 1), [], []
     for name in names:
-        a, b = (getattr(layer, part)[name].weight.float() for part in ("lora_A", "lora_B"))
-        b = b.T.unflatten(0, (-1, experts)).transpose(0, 1)
-        firsts.append(a.unflatten(0, (experts, -1)))
-        seconds.append(torch.cat([b[..., half] for half in halves], -1).mul_(layer.scaling[name]))
+        weights = layer.lora_A[name].weight, layer.lora_B[name].weight
+        a, b = low_rank(*weights, layer.scaling[name], experts)
+        firsts.append(a)
+        seconds.append(_joined([b[..., half] for half in halves], -1))
     return LowRank(_joined(firsts, 1), _joined(seconds, 1))

@@ -4,18 +4,19 @@ A missing name raises AttributeError, and the model then goes through transforme
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
-from transformers import GenerationConfig, GenerationMixin
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ....runtime._compat import forward_hooks
+from ....runtime._compat import MODULES, forward_hooks
+from ...native.watch import Entry
+from ...subclassing import own_class
 
 _AUTHORS = ("transformers", "kernels", "torch", "peft", "numbakern")  # kernels is their own hub
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
@@ -35,7 +36,16 @@ def attention_implementation(config: Any) -> str:
 
 
 def modeling_module(config: Any) -> Any:
-    return import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+    return import_module(causal_class(config).__module__)
+
+
+def causal_class(config: Any) -> Any:
+    return AutoModelForCausalLM._model_mapping[type(config)]
+
+
+def children(module: Any) -> dict[str, Any]:
+    """Also those that occur twice."""
+    return {name: child for name, child in vars(module)[MODULES].items() if child is not None}
 
 
 def _author(thing: Any) -> str:
@@ -56,19 +66,28 @@ def is_original(function: Any) -> bool:
     return False
 
 
+def has_its_own_forward(kind: type) -> bool:
+    owner = inspect.unwrap(forward := kind.forward).__qualname__.removesuffix(".forward")  # type: ignore[attr-defined]
+    return is_original(forward) and owner in (
+        *(k.__name__ for k in kind.__mro__),
+        "_forward_unimplemented",
+    )
+
+
 def functions_in_use(config: Any) -> Iterator[tuple[str, Any]]:
     """Those that a model's modules call by name: its file's, and the registered attention."""
     for name, value in vars(modeling_module(config)).items():
         if callable(value) and not isinstance(value, type) and _author(value) != "typing":
-            yield name, value
+            yield name, value if getattr(value, "__name__", name) == name else None
     name = attention_implementation(config)
     yield from ((f"{name} attention", table[name]) for table in _REGISTRIES if name in table)
 
 
-def code_tables(config: Any) -> list[dict[str, Any]]:
-    """The dicts in which those lie."""
-    registered = [d for table in _REGISTRIES for d in (table._local_mapping, table._global_mapping)]
-    return [vars(modeling_module(config)), *registered]
+def code_entries(config: Any) -> list[Entry]:
+    """Where those lie."""
+    tables = [d for table in _REGISTRIES for d in (table._local_mapping, table._global_mapping)]
+    own, name = vars(modeling_module(config)), attention_implementation(config)
+    return [*((own, key) for key in own), *((table, name) for table in tables)]
 
 
 def has_users_hooks(module: Any) -> bool:
@@ -83,32 +102,19 @@ def cache_name(kind: Any) -> str:
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
-def around_sampling(loop: Callable[..., Any], keywords: tuple[str, ...]) -> None:
-    """Have greedy search and sampling call `loop(own, model, ids, **given)`.
-
-    transformers keeps its own if that takes other `keywords`, or reads a setting that is new to us.
-    """
-    own = getattr(GenerationMixin, "_sample", None)
-    if not (own and is_original(own) and all(hasattr(GenerationMixin, name) for name in _STEPS)):
-        return
+def knows_loop(own: Any, keywords: tuple[str, ...]) -> bool:
+    """Whether transformers' `_sample` takes just these, and reads no setting that is new to us."""
     read = vars(GenerationConfig()).keys() & inspect.unwrap(own).__code__.co_names
-    if tuple(inspect.signature(own).parameters)[2:-1] != keywords or read - _LOOP_SETTINGS:
-        return
-
-    @wraps(own)
-    def sample(model: Any, *args: Any, **given: Any) -> Any:
-        is_usual = len(args) == 1 and not is_compiling()
-        return loop(own, model, *args, **given) if is_usual else own(model, *args, **given)
-
-    GenerationMixin._sample = sample
+    return tuple(inspect.signature(own).parameters)[2:-1] == keywords and read <= _LOOP_SETTINGS
 
 
 def generates_as_usual(model: Any) -> bool:
-    steps = [getattr(model, name) for name in (*_STEPS, "__call__")]
-    return all(map(is_original, steps)) and not (
+    kind = own_class(model)
+    steps = [getattr(kind, name, None) for name in (*_STEPS, "__call__", "_sample", "forward")]
+    return all(map(is_original, (*steps, type(model).forward))) and not (
         has_users_hooks(model)
         or model._compiled_call_impl
-        or any(name in vars(model) for name in _STEPS)
+        or any(name in vars(model) or not is_original(getattr(model, name)) for name in _STEPS)
     )
 
 

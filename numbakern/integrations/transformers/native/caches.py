@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ....decoder import Cache, Decoder
-from ....decoder.cache import LayerCache
+from ....decoder.blocks.attention import KeysAndValues
 from ....runtime.fingerprints import fingerprinter
 from ...native import Unsupported
 
@@ -35,24 +35,24 @@ def _forgets(layer: Any) -> bool:
     return layer.is_sliding and not getattr(layer, "record_past", False)
 
 
-def check(theirs: Any, cache: Cache) -> None:
+def check(theirs: Any, cache: Any) -> None:
     """Raise Unsupported unless `cache` can hold what `theirs` does."""
     if type(theirs) is not DynamicCache or theirs.offloading:
         raise Unsupported(f"the cache is a {type(theirs).__name__}, or is offloaded")
     if not theirs.layers:
-        theirs.layers = [DynamicLayer() for _ in cache.layers]
+        theirs.layers = [DynamicLayer() for _ in cache.states]
     if (
-        len(theirs.layers) != len(cache.layers)
+        len(theirs.layers) != len(cache.states)
         or len({own.get_seq_length() for own in theirs.layers}) > 1
     ):
         raise Unsupported("the cache's layers differ in number or in length")
-    for layer, ours in zip(theirs.layers, cache.layers, strict=True):
+    for layer, ours in zip(theirs.layers, cache.states, strict=True):
         is_window = (
             type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == ours.window != 1
         )
         if type(layer) is not DynamicLayer and not is_window:
             raise Unsupported(f"the cache has a {type(layer).__name__}")
-        _, batch, heads, _, width = ours.memory.shape
+        batch, heads, _, width = ours.keys.shape
         needed = min(layer.get_seq_length(), (ours.window or torch.inf) - 1)
         if _held(layer) < needed or _held(layer) > layer.get_seq_length():
             raise Unsupported("the cache lacks some tokens")
@@ -63,8 +63,8 @@ def check(theirs: Any, cache: Cache) -> None:
                 raise Unsupported("the cache needs a gradient")
 
 
-def _show(layer: Any, ours: LayerCache, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    keys, values = ours.keys_and_values(start, stop)
+def _show(layer: Any, ours: KeysAndValues, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    keys, values = ours.span(start, stop)
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     layer.keys, layer.values = keys, values
@@ -81,28 +81,28 @@ def _still_linked(theirs: Any, decoder: Decoder, batch: int) -> Cache | None:
     return link.cache if is_same and link.fingerprint else None
 
 
-def borrow(theirs: Any, decoder: Decoder, batch: int, tokens: int, dtype: torch.dtype) -> Cache:
+def borrow(theirs: Any, decoder: Decoder, batch: int, tokens: int) -> Cache:
     """A cache of ours with the same content, and room for `tokens`. Raises Unsupported."""
-    cache = _still_linked(theirs, decoder, batch) if type(theirs) is DynamicCache else None
+    cache: Any = _still_linked(theirs, decoder, batch) if type(theirs) is DynamicCache else None
     is_new = cache is None
     if cache is None:
-        check(theirs, cache := decoder.new_cache(batch, dtype))
+        check(theirs, cache := decoder.new_cache(batch))
         cache.length = theirs.get_seq_length()
-    for layer, ours in zip(theirs.layers, cache.layers, strict=True):
+    for layer, ours in zip(theirs.layers, cache.states, strict=True):
         ours.window = layer.sliding_window if _forgets(layer) else None
         if is_new and cache.length:
             ours.hold((layer.keys, layer.values), cache.length, tokens)
         # One layer at a time, so that its old memory is freed before the next one grows.
-        if (ours.reserve(cache.length, tokens) or is_new) and cache.length:
+        if (ours.grow(cache.length, tokens) or is_new) and cache.length:
             _show(layer, ours, max(cache.length - _held(layer), ours.first), cache.length)
     return cache
 
 
-def give_back(theirs: Any, cache: Cache, past: int) -> None:
+def give_back(theirs: Any, cache: Any, past: int) -> None:
     """Show `theirs` the tokens after the first `past`."""
     views: tuple[Tensor, ...] = ()
     stop = cache.length
-    for layer, ours in zip(theirs.layers, cache.layers, strict=True):
+    for layer, ours in zip(theirs.layers, cache.states, strict=True):
         start = 0
         if layer.is_sliding:
             start = (

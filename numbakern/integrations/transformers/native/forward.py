@@ -1,6 +1,6 @@
 """A model's `forward`: the native decoder where it is faithful, and otherwise the model's own."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,53 +8,27 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from ....decoder import Decoder, Description, is_enabled
-from ....quantized.formats import INT8
-from ....quantized.tensor import QuantizedWeight
+from ....models.families import FAMILIES
+from ....models.settings import SWITCHES
 from ....runtime.tensors import is_plain
-from ...native import State, Unsupported, Watch, check_unobserved, is_installed, replace_forward
-from . import _compat, adapters, caches
+from ... import native
+from ...native import Path, State, Unsupported, Watch, check_unobserved
+from ...native.live import Live
+from . import _compat, caches
 from .describe import describe
-from .families import FAMILIES, SWITCHES
-from .probe import probe
 
 _HONOURED = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _HONOURED |= {"return_dict", "cache", "past_key_values"}
 
 
-class Path(NamedTuple):
-    """How a model runs, for as long as `watch` sees no change."""
-
-    watch: Watch
-    decoder: Decoder | None
-    reason: str = ""
-    cache_dtype: torch.dtype = torch.float32
-
-
-def _cache_dtype(model: Any, dtype: torch.dtype) -> torch.dtype:
-    """float16 for a GGUF model, unless it has been asked for more than 8-bit activations."""
-    weights = [p for p in model.parameters() if isinstance(p, QuantizedWeight)]
-    is_gguf = any(
-        w.stored.format is not INT8 and w.activation_dtype is not torch.int16 for w in weights
-    )
-    return torch.float16 if is_gguf and dtype is torch.float32 else dtype
-
-
 def _find_path(model: Any) -> Path:
-    decoder, reason, dtype = None, "", torch.float32
+    live, config = Live(), model.config
+    entries = _compat.code_entries(config) if config.model_type in FAMILIES else []
     try:
-        found = Decoder(description := describe(model))
-        probe(model, description)
-        decoder, dtype = found, _cache_dtype(model, description.dtype)
-    except (Unsupported, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        reason = str(error)  # whatever is really wrong, the model's own forward will say
-    is_known = model.config.model_type in FAMILIES
-    sources = _compat.code_tables(model.config) if is_known else []
-    return Path(
-        Watch(model, sources, adapters.copied_from(model) if decoder else ()),
-        decoder,
-        reason,
-        dtype,
-    )
+        decoder = Decoder(describe(model, live))
+    except (Unsupported, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        return Path(Watch(model, entries), None, str(error))  # its own forward says what is wrong
+    return Path(Watch(model, entries, decoder, live.sources), decoder)
 
 
 def check_call(model: Any, given: dict[str, Any]) -> None:
@@ -81,17 +55,14 @@ def check_call(model: Any, given: dict[str, Any]) -> None:
         raise Unsupported("the positions mark packed sequences")
 
 
-def _natively(model: Any, state: State[Path], given: dict[str, Any]) -> Any:
+def _natively(model: Any, state: State, given: dict[str, Any]) -> Any:
     check_call(model, given)
     if torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()):
         raise Unsupported("a gradient is needed")
     theirs = given.get("cache") if given.get("cache") is not None else given.get("past_key_values")
-    is_start = theirs is None or (isinstance(theirs, DynamicCache) and not theirs.get_seq_length())
-    if (path := state.path(model, is_start)).decoder is None:
-        raise Unsupported(path.reason)
-    if torch.is_grad_enabled() and path.decoder.has_trainable_weights():  # that are no parameters
+    config, decoder, ids = model.config, state.decoder(model), given["input_ids"]
+    if torch.is_grad_enabled() and decoder.has_trainable_weights():  # that are no parameters
         raise Unsupported("a gradient is needed")
-    config, decoder, ids = model.config, path.decoder, given["input_ids"]
     use_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
     if theirs is not None and not use_cache:  # the families differ in what they then return
         raise Unsupported("a cache was passed, but is not to be used")
@@ -99,9 +70,9 @@ def _natively(model: Any, state: State[Path], given: dict[str, Any]) -> Any:
         theirs = DynamicCache(config=config)
     try:
         if theirs is None:
-            cache = decoder.new_cache(len(ids), path.cache_dtype)
+            cache = decoder.new_cache(len(ids))
         else:
-            cache = caches.borrow(theirs, decoder, len(ids), ids.shape[1], path.cache_dtype)
+            cache = caches.borrow(theirs, decoder, len(ids), ids.shape[1])
         past, keep = cache.length, given.get("logits_to_keep") or None
         places, mask = given.get("position_ids"), given.get("attention_mask")
         logits = decoder(ids, cache, positions=places, mask=mask, keep=keep)
@@ -116,30 +87,21 @@ def _natively(model: Any, state: State[Path], given: dict[str, Any]) -> Any:
     return output if return_dict else output.to_tuple()
 
 
-def _forward(model: Any, state: State[Path], /, *args: Any, **kwargs: Any) -> Any:
+def _forward(model: Any, state: State, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(("input_ids", "attention_mask"), args, strict=False))
     if len(args) > 2 or given.keys() & kwargs.keys():
         raise Unsupported("later arguments were passed by position")
     return _natively(model, state, given | kwargs)
 
 
-def install(model: Any) -> None:
-    """Let a quantised model of a known family use the native decoder."""
-    is_causal = type(model).__name__.endswith("ForCausalLM")
-    if is_causal and model.config.model_type in FAMILIES:
-        replace_forward(model, _forward, _find_path)
-
-
 def description_of(model: Any) -> Description | None:
     """What the decoder runs for this model, if it does."""
-    decoder = _find_path(model).decoder if is_enabled() and is_installed(model) else None
+    decoder = _find_path(model).decoder if is_enabled() and native.is_installed(model) else None
     return decoder.description if decoder else None
 
 
 def which_path(model: Any) -> str:
     """Says whether `generate` runs on the native decoder, and if not, why."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    reason = _find_path(model).reason if is_enabled() else "the native decoder is turned off"
-    if not reason and not is_installed(model):
-        reason = "the model was not loaded or quantised by numbakern"
-    return f"transformers' modules, since {reason}" if reason else "the native decoder"
+    other = "the model was not loaded or quantised by numbakern"
+    return native.which_path(model, _find_path, "transformers' modules", other)

@@ -7,16 +7,18 @@ any code that could tell the difference.
 
 from collections.abc import Generator
 from contextlib import closing
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers.generation import GenerateDecoderOnlyOutput, PrefixConstrainedLogitsProcessor
 
-from ....decoder import is_enabled
-from ...native import STATE, Unsupported, own_forward
+from ....decoder import Decoder, is_enabled
+from ...native import STATE, Unsupported
 from . import _compat, caches
-from .forward import Path, check_call
+from .forward import check_call
 
 STRETCH = 64  # tokens that the cache is borrowed for. While it is, growing would not free memory.
 _RECORDS = ("output_attentions", "output_hidden_states", "output_scores", "output_logits")
@@ -32,12 +34,12 @@ class _Call(NamedTuple):
     streamer: Any = None
 
 
-def _checked_path(model: Any, ids: Tensor, call: _Call, inputs: dict[str, Any]) -> Path:
+def _checked(model: Any, ids: Tensor, call: _Call, inputs: dict[str, Any]) -> Decoder:
     """Raises Unsupported, and has then changed nothing."""
-    forward, config = type(model).forward, call.generation_config
+    config = call.generation_config
     if not (is_enabled() and STATE in vars(model)) or torch.is_grad_enabled() or call.synced_gpus:
         raise Unsupported("the decoder is not in use")
-    if own_forward(forward) is forward or not _compat.generates_as_usual(model):
+    if not _compat.generates_as_usual(model):
         raise Unsupported("the model has hooks, or its own way to generate")
     if any(getattr(config, name) for name in _RECORDS) or not inputs.get("use_cache"):
         raise Unsupported("there is more to record than tokens, or no cache")
@@ -48,20 +50,20 @@ def _checked_path(model: Any, ids: Tensor, call: _Call, inputs: dict[str, Any]) 
     check_call(model, inputs | {"input_ids": ids})
     if (mask := inputs.get("attention_mask")) is not None and mask.is_floating_point():
         raise Unsupported("the mask is of floats")
-    if (path := vars(model)[STATE].path(model, True)).decoder is None:
-        raise Unsupported(path.reason)
-    caches.check(inputs.get(_compat.cache_name(model.__class__)), path.decoder.new_cache(len(ids)))
-    return path
+    decoder = vars(model)[STATE].decoder(model)
+    caches.check(inputs.get(_compat.cache_name(model.__class__)), decoder.new_cache(len(ids)))
+    return decoder
 
 
-def _logits(path: Path, theirs: Any, inputs: dict[str, Any], ids: Tensor) -> Generator[Tensor]:
+def _logits(
+    decoder: Decoder, theirs: Any, inputs: dict[str, Any], ids: Tensor
+) -> Generator[Tensor]:
     """Of one token after another, which the caller puts into `ids` [B, 1]."""
-    assert path.decoder
     positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
     positions = None if positions is None else positions[:, -1:].clone()
     mask = None if mask is None or mask.all() else mask.bool()
     while True:
-        cache = caches.borrow(theirs, path.decoder, len(ids), STRETCH, path.cache_dtype)
+        cache = caches.borrow(theirs, decoder, len(ids), STRETCH)
         past = cache.length
         try:
             for _ in range(STRETCH):
@@ -69,7 +71,7 @@ def _logits(path: Path, theirs: Any, inputs: dict[str, Any], ids: Tensor) -> Gen
                     positions += 1
                 if mask is not None:
                     mask = torch.nn.functional.pad(mask, (0, 1), value=True)
-                yield path.decoder(ids, cache, positions=positions, mask=mask)
+                yield decoder(ids, cache, positions=positions, mask=mask)
         finally:
             caches.give_back(theirs, cache, past)
 
@@ -80,13 +82,15 @@ def _choose(scores: Tensor, is_sampled: bool) -> Tensor:
     return torch.from_numpy(scores.numpy().argmax(-1, keepdims=True))  # ten times torch's speed
 
 
-def _generate(model: Any, path: Path, ids: Tensor, call: _Call, inputs: dict[str, Any]) -> Any:
+def _generate(
+    model: Any, decoder: Decoder, ids: Tensor, call: _Call, inputs: dict[str, Any]
+) -> Any:
     config, name = call.generation_config, _compat.cache_name(model.__class__)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in call.stopping_criteria)
     logits = _compat.prefill(model, ids, config, inputs).logits
     last, is_done = ids.new_empty(len(ids), 1), ids.new_zeros(len(ids), dtype=torch.bool)
     ended = [False]
-    with closing(_logits(path, inputs[name], inputs, last)) as following:
+    with closing(_logits(decoder, inputs[name], inputs, last)) as following:
         while True:
             tokens = _choose(call.logits_processor(ids, logits[:, -1].float()), config.do_sample)
             if pads and any(ended):
@@ -107,14 +111,21 @@ def _generate(model: Any, path: Path, ids: Tensor, call: _Call, inputs: dict[str
     return ids
 
 
-def _loop(own: Any, model: Any, ids: Tensor, /, **given: Any) -> Any:
-    inputs = {name: value for name, value in given.items() if name not in _Call._fields}
-    call = _Call(**{name: given[name] for name in given.keys() - inputs.keys()})
-    try:
-        path = _checked_path(model, ids, call, inputs)
-    except Unsupported:
-        path = None
-    return _generate(model, path, ids, call, inputs) if path else own(model, ids, **given)
+def with_short_loop(base: Any) -> type:
+    """`generate` calls `_sample` for greedy search and sampling."""
 
+    @wraps(own := getattr(base, "_sample", _generate))
+    def sample(model: Any, *args: Any, **given: Any) -> Any:
+        if len(args) == 1 and not is_compiling():
+            inputs = {name: value for name, value in given.items() if name not in _Call._fields}
+            call = _Call(**{name: given[name] for name in given.keys() - inputs.keys()})
+            try:
+                decoder = _checked(model, args[0], call, inputs)
+            except Unsupported:
+                pass
+            else:
+                return _generate(model, decoder, args[0], call, inputs)
+        return base._sample(model, *args, **given)
 
-_compat.around_sampling(_loop, _Call._fields)
+    methods = {"_sample": sample} if _compat.knows_loop(own, _Call._fields) else {}
+    return type(base)("WithShortLoop", (base,), methods)

@@ -1,0 +1,71 @@
+"""transformers' tokenizers: from a GGUF file's, from a folder, and as the engine takes them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from ...models.tokenizer import Tokenizer, check_unicode
+
+# Beside a Qwen's config, `AutoTokenizer` takes Qwen's class whatever class was saved, and that
+# class builds Qwen's normaliser and splitting around the saved vocabulary. In tokenizer_config.json,
+# this makes any class take tokenizer.json whole. It lets no code run: only the argument that a
+# caller gives to `AutoTokenizer` does.
+AS_SAVED = {"trust_remote_code": True}
+
+
+def for_transformers(ours: Tokenizer, context: int | None = None) -> PreTrainedTokenizerFast:
+    ends = ours.backend.encode("").tokens
+    return PreTrainedTokenizerFast(
+        tokenizer_object=ours.backend,
+        chat_template=ours.templates,
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+        model_max_length=context,
+        add_bos_token="bos" in ends,
+        add_eos_token="eos" in ends,
+        **ours.roles,
+        **AS_SAVED,
+    )
+
+
+def from_pretrained(name: str, hub: dict[str, Any], is_ours: bool) -> Any:
+    """None for a folder that has none. transformers would make an empty one."""
+    patterns = ("tokenizer*", "vocab*", "*.model")
+    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in patterns):
+        return None
+    saved_by = get_tokenizer_config(name, **hub).get("tokenizer_class") if is_ours else None
+    if saved_by != PreTrainedTokenizerFast.__name__:
+        return AutoTokenizer.from_pretrained(name, **hub)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name, **hub)
+    # These are what the next save writes. Loading has used up AS_SAVED, if the folder had it.
+    roles = dict.fromkeys(tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+    tokenizer.init_kwargs = roles | tokenizer.init_kwargs | AS_SAVED
+    return tokenizer
+
+
+class Theirs(Tokenizer):
+    """Any of transformers', even one that is written in Python."""
+
+    def __init__(self, theirs: Any) -> None:
+        backend = getattr(theirs, "backend_tokenizer", None)
+        super().__init__(backend, theirs.special_tokens_map, theirs.chat_template)
+        self._theirs = theirs
+
+    @cached_property
+    def added(self) -> dict[int, Any]:
+        return self._theirs.added_tokens_decoder
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_unicode(text)
+        return self._theirs.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._theirs.decode(
+            list(tokens),
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )

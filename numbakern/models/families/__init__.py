@@ -1,0 +1,34 @@
+"""A file for each family of models. Its `FAMILY` is listed here by being in this folder."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+import torch
+
+from ...decoder import Description
+from ..family import Family
+from ..parts import Parts
+from ..settings import Settings, read_settings
+from ..tensors import Tensors, Unsupported
+
+_FOUND = (import_module(f".{file.name}", __name__).FAMILY for file in iter_modules(__path__))
+FAMILIES: dict[str, Family] = {family.model_type: family for family in _FOUND}
+
+
+def family_of(config: Mapping[str, Any]) -> tuple[Family, Settings]:
+    """Raises Unsupported unless the decoder runs this family, and knows all these settings."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None or family.describe is None:
+        raise Unsupported(f"the decoder does not know the family {config.get('model_type')}")
+    return family, read_settings(config, family.settings)
+
+
+def describe(config: Mapping[str, Any], tensors: Tensors, dtype: torch.dtype) -> Description:
+    """Every tensor finds a place in it, or this raises."""
+    family, settings = family_of(config)
+    assert family.describe
+    description = family.describe(Parts(settings, tensors, dtype))
+    tensors.finish()
+    return description

@@ -1,0 +1,1 @@
+"""GGUF files, which are llama.cpp's: their settings, tokenizer and weights."""

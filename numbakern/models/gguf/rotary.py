@@ -1,0 +1,88 @@
+"""Rotary embeddings, as transformers' `rope_parameters`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rotary import kept_by_llama3, yarn_gain
+from .container import Container, decode
+from .errors import damaged
+from .metadata import Metadata
+
+DIVISORS = "rope_freqs.weight"  # what each frequency is divided by
+_LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
+
+
+def _llama3_divisors(theta: float, width: int, factor: float) -> Tensor:
+    frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+    kept = kept_by_llama3(frequencies, _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH)
+    return (1 / (kept + (1 - kept) / factor)).float()
+
+
+def _from_divisors(file: Container, theta: float, width: int, context: int) -> dict[str, Any]:
+    """A config holds no tensors, so find the settings that give this one."""
+    stored = file.tensors[DIVISORS]
+    if stored.shape != (width // 2,):
+        raise damaged(file.path, f"{DIVISORS} is {list(stored.shape)}, not [{width // 2}]")
+    divisors = decode(stored.type, stored.data)
+    if not (divisors.isfinite() & (divisors > 0)).all():
+        raise damaged(file.path, f"{DIVISORS} holds other values than positive numbers")
+    factor = float(divisors.max())
+    # The converter works in fp32, and a factor of 32 magnifies its rounding.
+    if torch.allclose(divisors, _llama3_divisors(theta, width, factor), rtol=1e-5, atol=0):
+        return {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": _LLAMA3_LOW,
+            "high_freq_factor": _LLAMA3_HIGH,
+            "original_max_position_embeddings": _LLAMA3_CONTEXT,
+        }
+    # LongRoPE takes any divisors. With the same at every length, it does nothing else.
+    return {
+        "rope_type": "longrope",
+        "short_factor": divisors.tolist(),
+        "long_factor": divisors.tolist(),
+        "factor": 1.0,
+        "attention_factor": 1.0,
+        "original_max_position_embeddings": context,
+    }
+
+
+def _yarn(keys: Metadata, factor: float, context: int, truncates: bool) -> dict[str, Any]:
+    # The converter writes both transformers' `attention_factor`, which replaces the usual scale,
+    # and others' `attn_factor`, which multiplies it, under this one key.
+    usual, key = yarn_gain(factor), "rope.scaling.yarn_attn_factor"
+    if not math.isclose(keys.positive(key, usual), usual, rel_tol=1e-6):
+        raise keys.refusal(key, "and the file does not say which of two meanings that has")
+    original = keys.count("rope.scaling.original_context_length", context, most=2**32)
+    return {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": original,
+        "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": keys.flag("rope.scaling.yarn_truncate", truncates),
+    }
+
+
+def read_rotary(
+    file: Container, keys: Metadata, width: int, context: int, yarn_truncates: bool
+) -> dict[str, Any]:
+    theta = keys.positive("rope.freq_base", 10000.0)
+    factor = keys.positive("rope.scaling.factor", keys.positive("rope.scale_linear", 1.0))
+    kind = keys.text("rope.scaling.type", "linear")
+    if kind not in ("none", "linear", "yarn"):
+        raise keys.refusal("rope.scaling.type")
+    is_scaled = kind == "yarn" or (kind == "linear" and factor != 1)
+    scaling: dict[str, Any] = {"rope_type": "default"}
+    if DIVISORS in file.tensors:
+        if is_scaled:
+            raise keys.refusal("rope.scaling.factor", f"which cannot be combined with {DIVISORS}")
+        scaling = _from_divisors(file, theta, width, context)
+    elif kind == "yarn":
+        scaling = _yarn(keys, factor, context, yarn_truncates)
+    elif is_scaled:
+        scaling = {"rope_type": "linear", "factor": factor}
+    return {"rope_theta": theta, **scaling}

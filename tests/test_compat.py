@@ -81,19 +81,20 @@ def test_without_forward_modes_level_a_tangent_is_still_refused(monkeypatch):
 
 
 def test_the_optimizers_names():
-    optimizer, scaler = torch.optim.Adam([torch.ones(1)], fused=True), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.Adam([torch.ones(1)], fused=True)
     assert optim.outside_the_compiler is torch._disable_dynamo
     assert getattr(optimizer, optim.HANDLES_SCALER)
     assert optim.step_without_hooks(torch.optim.Adam) is not torch.optim.Adam.step
     assert optim.is_zero_tensor(torch._efficientzerotensor(1))
-    assert not (optim.is_schedulers_wrapper(optimizer.step) or optim.has_scaled(scaler))
+    assert not optim.is_schedulers_wrapper(optimizer.step)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    loss, seen = scaler.scale(param := torch.ones((), requires_grad=True)), []
-    assert optim.is_schedulers_wrapper(optimizer.step) and optim.has_scaled(scaler)
+    loss, seen = 2 * (param := torch.ones((), requires_grad=True)), []
+    assert optim.is_schedulers_wrapper(optimizer.step)
+    assert optim.version(torch.ones(1).neg_()) == 1
 
     @param.register_hook
     def look(_):
-        seen.append(optim.backward_roots()[0] is loss)
+        seen.append(optim.backward_number() >= 0)
         optim.after_backward(seen.append)
 
     loss.backward()

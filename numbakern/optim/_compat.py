@@ -4,13 +4,10 @@ Without one, the feature that needs it raises AttributeError or ImportError befo
 anything, unless a note here says otherwise.
 """
 
-import gc
-import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from functools import reduce, wraps
-from types import FrameType
+from functools import wraps
 from typing import Any
 
 import torch
@@ -67,12 +64,6 @@ class QuickToStep:
         return quick
 
 
-def alive(kind: type) -> list[Any]:
-    """Every object of a class that keeps no list of its own."""
-    gc.collect()
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
-
-
 def sparse_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
     """Its indices and values. The public methods refuse a tensor with repeated indices."""
     return grad._indices(), grad._values()
@@ -109,47 +100,6 @@ def fsdp2_modules() -> Iterator[tuple[Any, list[Tensor]]]:
         has_many = hasattr(state, "_fsdp_param_groups")  # older releases have one, or None
         groups = state._fsdp_param_groups if has_many else filter(None, [state._fsdp_param_group])
         yield module, [param.sharded_param for group in groups for param in group.fsdp_params]
-
-
-def default_load_planner() -> Any:
-    return getattr(sys.modules.get("torch.distributed.checkpoint"), "DefaultLoadPlanner", None)
-
-
-def _child(parent: Any, key: Any) -> Any:
-    """A path has the numbers of an optimizer's own state dict as strings."""
-    return parent[key if isinstance(key, int) or key in parent else int(key)]
-
-
-class Request:
-    """What a distributed checkpoint's planner is about to ask for, by flattened name."""
-
-    def __init__(self, planner: Any) -> None:
-        self._wanted, self._paths = planner.state_dict, planner.mappings
-        self._nested = planner.original_state_dict
-
-    @classmethod
-    def of(cls, planner: Any) -> "Request | None":
-        """Without one, a checkpoint that lacks our keys is refused with "Missing key"."""
-        names = ("state_dict", "mappings", "original_state_dict", "metadata")
-        return cls(planner) if all(getattr(planner, name, None) for name in names) else None
-
-    def names(self) -> list[str]:
-        return list(self._wanted)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._wanted[name]
-
-    def leave(self, name: str) -> None:
-        """The state dict keeps the value that it has."""
-        del self._wanted[name]
-
-    def replace(self, name: str, value: Any, source: str | None = None) -> None:
-        """Put `value` in the state dict, to be filled from `source` if there is one."""
-        *parents, key = self._paths[name]
-        reduce(_child, parents, self._nested)[key] = value
-        self.leave(name)
-        if source:
-            self._wanted[source], self._paths[source] = value, self._paths[name]
 
 
 def is_wrapper(optimizer: Any) -> bool:
@@ -214,32 +164,14 @@ def change_class(optimizer: Any, kind: type, wrapper: Any) -> None:
         wrapper._optimizer_patched_step_method = patch_optimizer_step(wrapper, optimizer.step)
 
 
-def has_scaled(scaler: Any) -> bool:
-    return scaler._scale is not None
+def backward_number() -> int:
+    """Of the pass that is running. A nested pass has one of its own."""
+    return torch._C._current_graph_task_id()
 
 
-def _backward_frames() -> list[FrameType]:
-    frames, frame = [], inspect.currentframe()
-    while frame:
-        if frame.f_code is torch.autograd.backward.__code__:
-            frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def backward_roots() -> Any:
-    """The tensors that the outermost backward pass now running was started from."""
-    frames = _backward_frames()
-    return frames[-1].f_locals["tensors"] if frames else ()
-
-
-def is_nested_backward() -> bool:
-    return len(_backward_frames()) > 1
-
-
-def is_reentrant_checkpoint(node: Any) -> bool:
-    """torch's, or the copies of it in DeepSpeed, fairscale and Megatron."""
-    return "Checkpoint" in type(node).__name__
+def version(tensor: Tensor) -> int:
+    """It grows with each write."""
+    return tensor._version
 
 
 def after_backward(callback: Callable[[bool], None]) -> None:
@@ -249,9 +181,13 @@ def after_backward(callback: Callable[[bool], None]) -> None:
     engine.queue_callback(lambda: callback(current_node() is None))
 
 
-def after_outermost_backward(callback: Callable[[], None]) -> None:
-    """A nested pass cannot queue on the pass around it, so the next node of that one does."""
+def after_outermost_backward(callback: Callable[[bool], None]) -> None:
+    """Call back after the callbacks of others, saying whether this pass was a nested one.
+
+    Such a pass cannot queue on the pass around it, so the next node of that one does.
+    """
     hooks: list[Any] = []
+    first = backward_number()
 
     def queue_again(_: Any) -> None:
         while hooks:
@@ -260,7 +196,7 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
 
     def on_end(is_outermost: bool) -> None:
         if is_outermost:
-            callback()
+            after_backward(lambda _: callback(backward_number() != first))
         else:
             following = dict(torch._C._current_autograd_node().next_functions)
             hooks.extend(node.register_prehook(queue_again) for node in following if node)

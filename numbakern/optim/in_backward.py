@@ -1,4 +1,8 @@
-"""`step_in_backward`: update each parameter as its gradient arrives, and free the gradient."""
+"""`step_in_backward`: update each parameter as its gradient arrives, and free the gradient.
+
+A gradient's hook cannot tell whether it is final. A scaler or DDP may have yet to finish it, and a
+reentrant checkpoint may add to it. So the first pass only watches, and is applied in `step`.
+"""
 
 from functools import partial
 from typing import Any
@@ -16,39 +20,15 @@ _NO_SCALER = (
     "step_in_backward cannot work with GradScaler, which unscales only after the backward pass; "
     "remove one of them (bfloat16 needs no scaler)"
 )
-
-
-def _refuse_what_acts_too_late(param: Tensor) -> None:
-    """A scaler and DDP finish a gradient after we have used it, and neither tells the optimizer in
-    time. So the first backward pass looks for them.
-    """
-    is_product = any(
-        type(getattr(root, "grad_fn", None)).__name__ == "MulBackward0"
-        for root in _compat.backward_roots()
-    )
-    if is_product and any(map(_compat.has_scaled, _compat.alive(torch.amp.GradScaler))):
-        raise RuntimeError(_NO_SCALER)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for wrapper in _compat.alive(torch.nn.parallel.DistributedDataParallel):
-            if any(param is other for other in wrapper.parameters()):
-                raise RuntimeError(
-                    "step_in_backward would step before DistributedDataParallel averages the "
-                    "gradients; remove it, and use step"
-                )
-
-
-def _pass_has_reentrant_checkpoint() -> bool:
-    """Such a checkpoint hides which parameters it will read, and add gradients to."""
-    roots = _compat.backward_roots()
-    waiting: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen: set[Any] = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            if _compat.is_reentrant_checkpoint(node):
-                return True
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return False
+_NO_DDP = (
+    "step_in_backward would step before DistributedDataParallel averages the gradients; remove it, "
+    "and use step"
+)
+_NO_SECOND_PASS = (
+    "a second backward pass reached the parameters before optimizer.step(); with step_in_backward "
+    "gradients cannot accumulate, so sum the losses or remove it. If reentrant checkpoints have "
+    "just been turned on, remove it and call it again"
+)
 
 
 class InBackward:
@@ -60,7 +40,9 @@ class InBackward:
         self._hooks: dict[int, Any] = {}
         self._updated: set[int] = set()
         self._held: dict[int, list[Member]] = {}  # to be updated when the pass ends
-        self._holds_back = self._backward_is_over = False
+        self._arrived: dict[int, tuple[Tensor, int]] = {}  # the first pass's gradients, versioned
+        self._backward_number = -1
+        self._has_nested = self._backward_is_over = False
         self._check_options()
         self._hook_parameters()
         optimizer._in_backward = self
@@ -88,17 +70,16 @@ class InBackward:
     def _on_gradient(self, members: list[Member], param: Tensor) -> None:
         try:
             if self._backward_is_over or id(param) in self._updated:
-                raise RuntimeError(
-                    "a second backward pass reached the parameters before optimizer.step(); with "
-                    "step_in_backward gradients cannot accumulate, so sum the losses or remove it"
-                )
+                raise RuntimeError(_NO_SECOND_PASS)
             if not (self._updated or self._held):
-                self._on_backward_start(param)
+                self._on_backward_start()
         except BaseException:
             param.grad = None
             raise
-        if self._holds_back or _compat.is_nested_backward():
-            self._holds_back = True
+        self._has_nested |= _compat.backward_number() != self._backward_number
+        if not self._plans and param.grad is not None:
+            self._arrived[id(param)] = param.grad, _compat.version(param.grad)
+        if self._arrived or self._has_nested:
             self._held[id(param)] = members
         else:
             self._update(members)
@@ -114,30 +95,55 @@ class InBackward:
         finally:
             param.grad = None
 
-    def _on_backward_start(self, param: Tensor) -> None:
-        self._check_options()
-        if not self._plans:
-            _refuse_what_acts_too_late(param)
-        self._holds_back = _pass_has_reentrant_checkpoint()
-        _compat.after_outermost_backward(self._on_backward_end)
-
-    def _on_backward_end(self) -> None:
+    def _update_held(self) -> None:
         while self._held:
             self._update(self._held.pop(next(iter(self._held))))
-        self._backward_is_over = bool(self._updated)
+
+    def _on_backward_start(self) -> None:
+        self._check_options()
+        self._backward_number = _compat.backward_number()
+        _compat.after_outermost_backward(self._on_backward_end)
+
+    def _on_backward_end(self, began_nested: bool) -> None:
+        self._has_nested |= began_nested
+        if self._arrived:
+            self._put_aside()
+        else:
+            self._update_held()
+        self._backward_is_over = bool(self._updated or self._arrived)
+
+    def _put_aside(self) -> None:
+        """Take the first pass's gradients, as later ones are. Nobody may have written to them."""
+        is_changed = False
+        for key, (grad, version) in self._arrived.items():
+            param = self._held[key][0].param
+            is_changed |= _compat.version(grad) != version or param.grad is not grad
+            param.grad = None
+        if is_changed:
+            self._held, self._arrived = {}, {}
+            raise RuntimeError(_NO_DDP)
+
+    def _give_back(self) -> None:
+        while self._arrived:
+            key, (grad, _) = self._arrived.popitem()
+            self._held[key][0].param.grad = grad
 
     def finish_step(self) -> set[int]:
         """Returns the ids of the parameters that have been updated."""
-        updated, self._updated = self._updated, set()
-        self._held.clear()
-        self._backward_is_over = False
-        if hasattr(self._optimizer, "found_inf"):
-            raise RuntimeError(_NO_SCALER)
-        self._hook_parameters()  # those that were added or unfrozen since
-        return updated
+        try:
+            if hasattr(self._optimizer, "found_inf"):
+                raise RuntimeError(_NO_SCALER)
+            self._give_back()
+            self._update_held()
+            self._hook_parameters()  # those that were added or unfrozen since
+            return self._updated
+        finally:
+            self._updated, self._held, self._arrived = set(), {}, {}
+            self._backward_is_over = False
 
     def remove(self) -> None:
         """Go back to updating in `optimizer.step()`."""
+        self._give_back()
         for hook in self._hooks.values():
             hook.remove()
         if self._optimizer._in_backward is self:
@@ -147,9 +153,9 @@ class InBackward:
 def step_in_backward(optimizer: torch.optim.Optimizer) -> InBackward:
     """Update each parameter during the backward pass, so that gradients never exist all at once.
 
-    Keep calling `optimizer.step()` and the scheduler after each backward pass, as before. Global
-    clipping, GradScaler and a second backward pass before `step()` raise. Returns a handle whose
-    `remove()` undoes this.
+    Keep calling `optimizer.step()` and the scheduler after each backward pass, as before. The first
+    pass is applied only there. Global clipping, GradScaler, DDP and a second backward pass before
+    `step()` raise. Returns a handle whose `remove()` undoes this.
     """
     inner = unwrap(optimizer)
     if not isinstance(inner, FusedOptimizer):

@@ -30,6 +30,7 @@ from numbakern.moe.experts import Experts
 from numbakern.moe.layer import Int8Experts
 from numbakern.moe.reference import experts
 from numbakern.optim import FusedAdamW, FusedRowwiseAdagrad, fuse, shards, step_in_backward
+from numbakern.optim.checkpoint import LoadPlanner
 from tests.support import expected_output, random_layer, random_weight, torch_writes, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -117,10 +118,17 @@ def check_stochastic_replicas_stay_equal():
 def check_stepping_in_backward_is_refused():
     with pytest.raises(ValueError, match="before FSDP reduces"):
         step_in_backward(FusedAdamW(sharded_network().parameters()))
-    model = nn.parallel.DistributedDataParallel(network())
-    step_in_backward(FusedAdamW(model.parameters()))
-    with pytest.raises(RuntimeError, match="before DistributedDataParallel averages"):
-        model(torch.ones(1, 5)).sum().backward()
+    for option in (
+        "bucket_cap_mb",
+        "find_unused_parameters",
+        "gradient_as_bucket_view",
+        "static_graph",
+    ):
+        model = nn.parallel.DistributedDataParallel(network(), **{option: True})
+        step_in_backward(FusedAdamW(model.parameters()))
+        with pytest.raises(RuntimeError, match="before DistributedDataParallel averages"):
+            model(torch.ones(1, 5)).sum().backward()
+        assert_close(model.module.state_dict(), network().state_dict(), rtol=0, atol=0)
 
 
 def given_gradients(model, optimizer, steps):
@@ -241,7 +249,7 @@ def check_torchs_sharded_checkpoint_loads_with_our_options():
     )
     given_gradients(models[0], theirs, range(3))
     dcp.save(both_states(models[0], theirs), checkpoint_id=folder)
-    dcp.load(state := both_states(models[1], ours), checkpoint_id=folder)
+    dcp.load(state := both_states(models[1], ours), checkpoint_id=folder, planner=LoadPlanner())
     set_state_dict(
         models[1], ours, model_state_dict=state["model"], optim_state_dict=state["optim"]
     )

@@ -54,10 +54,11 @@ def test_a_second_backward_pass_is_refused_before_it_changes_anything(model):
 
 
 def test_a_scaler_is_refused_before_it_changes_anything(model):
-    step_in_backward(FusedAdamW(model.parameters()))
+    step_in_backward(optimizer := FusedAdamW(model.parameters()))
     before, scaler = copy.deepcopy(model.state_dict()), torch.amp.GradScaler("cpu")
+    scaler.scale(model(X).sum()).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.scale(model(X).sum()).backward()
+        scaler.step(optimizer)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -91,20 +92,40 @@ def test_a_weight_that_reentrant_checkpoints_share_gets_torchs_result(model, for
     twin = copy.deepcopy(model)
     ours, theirs = FusedAdamW(model.parameters(), 0.1), torch.optim.AdamW(twin.parameters(), 0.1)
     step_in_backward(ours)
-    for _ in range(3):
+    for step in range(3):
         for net in (model, twin):
             forward(net, X.clone().requires_grad_()).square().sum().backward()
         theirs.step()
         theirs.zero_grad()
-        assert_close(model.state_dict(), twin.state_dict())
+        if step:  # the first pass waits for step()
+            assert_close(model.state_dict(), twin.state_dict())
         with pytest.raises(RuntimeError, match="second backward pass"):
             model(X).sum().backward()
         ours.step()
+        assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_other_checkpoints_still_free_each_gradient_at_once(model):
-    step_in_backward(FusedAdamW(model.parameters()))
+    step_in_backward(optimizer := FusedAdamW(model.parameters()))
+    checkpoint(model, X, use_reentrant=False).sum().backward()
+    optimizer.step()
     hidden, before, seen = model[0](X), model[3].weight.clone(), []
     hidden.register_hook(lambda _: seen.append(torch.equal(model[3].weight, before)))
     checkpoint(model[3], hidden, use_reentrant=False).sum().backward()
     assert seen == [False]
+
+
+def test_a_shared_weight_in_a_checkpoint_that_comes_later_is_refused(model):
+    step_in_backward(optimizer := FusedAdamW(model.parameters()))
+    model(X).sum().backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="reentrant checkpoints have just been turned on"):
+        model[2](reentrant(model[0], X.clone().requires_grad_())).sum().backward()
+
+
+def test_removing_it_after_the_first_pass_loses_no_gradient(model):
+    expected = torch.autograd.grad(model(X).sum(), list(model.parameters()))
+    handle = step_in_backward(FusedAdamW(model.parameters()))
+    model(X).sum().backward()
+    handle.remove()
+    assert_close([param.grad for param in model.parameters()], expected)

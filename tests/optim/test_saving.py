@@ -9,6 +9,7 @@ from torch.distributed.checkpoint import state_dict as distributed
 from torch.testing import assert_close
 
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedSGD, fuse
+from numbakern.optim.checkpoint import LoadPlanner
 from tests.support import parameter, train, twins
 
 KINDS = [
@@ -167,7 +168,7 @@ def test_torchs_distributed_checkpoint_loads_with_our_options(
     train(ours := kind(twin.parameters(), **arguments, **options), 5)  # none of which may be left
     twin.load_state_dict(model.state_dict())
     state = distributed.get_optimizer_state_dict(twin, ours, **how)
-    dcp.load({"optim": state}, checkpoint_id=tmp_path)
+    dcp.load({"optim": state}, checkpoint_id=tmp_path, planner=LoadPlanner())
     distributed.set_optimizer_state_dict(twin, ours, state, **how)
     for optimizer in (ours, fuse(theirs, **options)):
         train(optimizer, 2, first=2)
@@ -181,10 +182,16 @@ def test_a_distributed_checkpoint_may_lack_our_keys_and_no_others(tmp_path):
     train(theirs := torch.optim.AdamW(params), 2)
     train(optimizer := FusedAdamW(params, ema_decay=0.9), 1)
     dcp.save({"optim": theirs}, checkpoint_id=tmp_path)
-    dcp.load({"optim": optimizer}, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"optim": optimizer}, checkpoint_id=tmp_path)
+    dcp.load({"optim": optimizer}, checkpoint_id=tmp_path, planner=LoadPlanner())
     assert_close(optimizer.state[params[0]], theirs.state[params[0]])
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.* trainer\.step"):
-        dcp.load({"optim": optimizer, "trainer": {"step": 0}}, checkpoint_id=tmp_path)
+        dcp.load(
+            {"optim": optimizer, "trainer": {"step": 0}},
+            checkpoint_id=tmp_path,
+            planner=LoadPlanner(),
+        )
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -199,5 +206,21 @@ def test_loading_a_distributed_checkpoint_leaves_what_is_not_ours(tmp_path):
     wanted = {"optim": distributed.get_optimizer_state_dict(model, both)}
     wanted["own"] = {"state_dtype": torch.int8}
     with pytest.raises(dcp.CheckpointException, match=r"Missing key.* optim\.state\.bias\.step"):
-        dcp.load(wanted, checkpoint_id=tmp_path)
+        dcp.load(wanted, checkpoint_id=tmp_path, planner=LoadPlanner())
     assert not isinstance(wanted["own"]["state_dtype"], str)  # as we name our own
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_planner_loads_a_checkpoint_with_the_same_options(tmp_path):
+    options = {"state_dtype": torch.int8, "ema_decay": 0.9, "stochastic_rounding": True}
+    models = [torch.nn.Linear(64, 64).bfloat16() for _ in range(2)]
+    saved, new = (FusedAdamW(model.parameters(), **options) for model in models)
+    train(saved, 2)
+    dcp.save(
+        {"optim": distributed.get_optimizer_state_dict(models[0], saved)}, checkpoint_id=tmp_path
+    )
+    state = distributed.get_optimizer_state_dict(models[1], new)
+    dcp.load({"optim": state}, checkpoint_id=tmp_path)
+    distributed.set_optimizer_state_dict(models[1], new, state)
+    assert new.state_dict()["param_groups"] == saved.state_dict()["param_groups"]
+    assert_close(new.state_dict()["state"], saved.state_dict()["state"], rtol=0, atol=0)

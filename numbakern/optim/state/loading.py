@@ -61,7 +61,7 @@ def _loaded_groups(rule: Rule, groups: list[Group], saved: list[Group]) -> list[
 
 
 def _without_stand_ins(name: str, update: Update, saved: Any) -> Any:
-    """Undo what `saving.py` and `checkpoints.py` put in place of a slot or of its codes."""
+    """Undo what `saving.py` and our `LoadPlanner` put in place of a slot or of its codes."""
     if not isinstance(saved, dict):
         return saved
     state = {key: value for key, value in saved.items() if value is not None}

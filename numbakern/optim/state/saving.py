@@ -10,13 +10,27 @@ from .. import options
 from .._compat import is_fsdp1_parameter
 from ..options import Group
 from ..rule import Rule
-from . import checkpoints
 from .codecs import as_floats
 from .keys import CODES, LOW_BITS, SCALES
 
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def name_dtypes(values: Any) -> None:
+    """In our groups, wherever in a state dict they are. torch refuses to gather a dtype, and its
+    loader forgets one.
+    """
+    if isinstance(values, list):
+        for value in values:
+            name_dtypes(value)
+    elif isinstance(values, dict):
+        for key, value in values.items():
+            stamp = str(key).removesuffix("state_dtype") + options.FORMAT_KEY
+            if isinstance(value, torch.dtype) and stamp in values:
+                values[key] = str(value)
+            name_dtypes(value)
 
 
 def _for_fsdp1(state: dict[str, Any], coded: list[str]) -> dict[str, Any]:
@@ -56,8 +70,7 @@ def finish(rule: Rule, groups: list[Group], state_dict: dict[str, Any]) -> None:
         if saved.keys() & options.DEFAULTS.keys():
             saved[options.FORMAT_KEY] = options.format_version(saved)
             if _is_distributed():
-                checkpoints.name_dtypes(saved)
-            checkpoints.teach_the_loader()
+                name_dtypes(saved)
         for param, number in zip(group["params"], saved["params"], strict=True):
             if isinstance(states.get(number), dict):
                 states[number] = _saved_state(rule, param, states[number])

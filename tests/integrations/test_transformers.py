@@ -102,8 +102,8 @@ def test_damaged_checkpoints_name_the_file_or_tensor(saved):
 @pytest.mark.parametrize("method", ["mxfp4", "fp8", "gptq"])
 def test_other_quantisations_are_refused(method, tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config={"quant_method": method})
-    with pytest.raises(ValueError, match=rf"already quantised \({method}\).*bf16 release"):
+    edit_config(tmp_path, quantization_config={"quant_method": method, "bits": 4})
+    with pytest.raises(ValueError, match=r"is quantized with \w+ but you are passing a Int8Config"):
         load(tmp_path, quantization_config=Int8Config())
 
 

@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_config
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers.auto import register_quantization_config
+from transformers.utils.quantization_config import MetalConfig
 
 from ...quantized.weights import is_int8
 
 METHOD, FORMAT_VERSION = "numbakern", 2
 
 
+# transformers asks only a fixed list of classes for their loading attributes. This is one that it
+# treats in no other special way, and we replace all that it defines.
 @register_quantization_config(METHOD)
-class Int8Config(QuantizationConfigMixin):
+class Int8Config(MetalConfig):
     """Pass as `quantization_config` to `from_pretrained`, to quantise while loading.
 
     Args:
@@ -45,6 +47,13 @@ class Int8Config(QuantizationConfigMixin):
     def get(self, key: str, default: Any = None) -> Any:
         """`from_pretrained` takes the one in a `config=` that it is given for a dict."""
         return self.to_dict().get(key, default)
+
+    def post_init(self) -> None:
+        """The constructor has checked it."""
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """The one choice that a saved model's files leave open."""
+        return {"activation_dtype": self.activation_dtype}
 
     def to_dict(self) -> dict[str, Any]:
         activation_dtype = self.activation_dtype and str(self.activation_dtype).removeprefix(
@@ -86,20 +95,3 @@ def already_quantised(how: str) -> ValueError:
         f"this model is already quantised ({how}), and numbakern starts from float weights; use "
         "its bf16 release, or dequantise it with its own library and save that first"
     )
-
-
-_merge_configs = AutoHfQuantizer.merge_quantization_configs
-
-
-def _merge_with_ours(saved: Any, given: Any) -> Any:
-    """transformers has no hook for this, and would advise passing the other method's config."""
-    if not isinstance(given, Int8Config):
-        return _merge_configs(saved, given)
-    if (method := method_of(saved)) != METHOD:
-        raise already_quantised(str(method))
-    merged = Int8Config.from_dict(saved if isinstance(saved, dict) else saved.to_dict())
-    merged.activation_dtype = given.activation_dtype  # the one choice that the files leave open
-    return merged
-
-
-AutoHfQuantizer.merge_quantization_configs = staticmethod(_merge_with_ours)

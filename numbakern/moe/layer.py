@@ -1,7 +1,6 @@
 """`MoEFeedForward`, and the module that holds its experts."""
 
 import warnings
-from collections.abc import Container
 from typing import Any, Self
 
 import torch
@@ -98,8 +97,8 @@ class Int8Experts(QuantizedModule):
             if name in self.__dict__[BUFFERS]:
                 self.hold(name, self.__dict__[BUFFERS].pop(name))
 
-    def _never_sharded(self) -> Container[Tensor]:
-        return {*self.__dict__[PARAMETERS].values()}
+    def _stays_in_place(self, param: Tensor) -> bool:
+        return True  # this module is never called, so no hook would bring its biases back
 
     def tensors(self) -> Experts:
         """An int8 stack as its codes and scales, and any other as it is, with None for scales."""

@@ -3,18 +3,16 @@
 A missing one raises AttributeError or ImportError when it is first needed.
 """
 
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_map_only"]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
-_FSDP = "torch.distributed.fsdp._fully_shard."
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
@@ -34,18 +32,6 @@ def swap(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
-
-
-def is_asked_by_fsdp() -> bool:
-    """Whether `fully_shard` has called our caller. A module has no other way to exempt a weight."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_FSDP)
-
-
-def modules_asked_to_train() -> Iterable[nn.Module]:
-    """Those that `Module.requires_grad_` is going through, if it has called our caller."""
-    frame = sys._getframe(2)
-    is_torch = frame.f_code is getattr(nn.Module.requires_grad_, "__code__", None)
-    return frame.f_locals["self"].modules() if is_torch else ()
 
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

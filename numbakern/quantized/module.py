@@ -1,7 +1,7 @@
 """A module whose parameters are `QuantizedWeight`s, and whose state dict has plain int8 tensors."""
 
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from ..runtime._compat import BUFFERS, PARAMETERS, needs_dispatcher
 from ..runtime.tensors import FLOAT_DTYPES, is_plain
-from . import _compat
 from .tensor import QuantizedWeight
 
 
@@ -48,17 +47,21 @@ class QuantizedModule(nn.Module):
     def _writable(self) -> dict[str, QuantizedWeight]:
         return {name: weight for name, weight in self._weights().items() if weight.is_writable}
 
-    def _never_sharded(self) -> Container[Tensor]:
-        return {*self._weights().values()}
+    def _stays_in_place(self, param: Tensor) -> bool:
+        return isinstance(param, QuantizedWeight)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """FSDP2 is not shown the quantised ones, of which it would make float shards."""
+        """With `recurse=False` alone, the quantised ones are left out.
+
+        That is how FSDP2 and accelerate look for what to replace, by float shards or by the entry
+        of that name in a state dict. FSDP2 follows ties with `remove_duplicate=False`.
+        """
         found = super().named_parameters(prefix, recurse, remove_duplicate)
-        if recurse or not _compat.is_asked_by_fsdp():
+        if recurse or not remove_duplicate:
             return found
-        return ((name, param) for name, param in found if param not in self._never_sharded())
+        return ((name, param) for name, param in found if not self._stays_in_place(param))
 
     def hold(self, name: str, weight: Tensor | None) -> None:
         """Make it a frozen parameter."""

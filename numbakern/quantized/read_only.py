@@ -21,6 +21,13 @@ def refuse_write(how: object) -> NoReturn:
     )
 
 
+def refuse_numpy() -> NoReturn:
+    raise RuntimeError(
+        "a quantised weight has no array of floats; dequantize() it first. If accelerate is "
+        "offloading it to disk, drop that: a weight that was loaded in place is read from its file"
+    )
+
+
 class ReadOnly(Tensor):
     """A view of a weight's temporary copy. A write to a plain one would be lost in silence."""
 
@@ -30,6 +37,9 @@ class ReadOnly(Tensor):
 
     def tolist(self) -> Any:
         return self.values_.tolist()
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        refuse_numpy()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from . import _compat
 from .formats import INT8
 from .formats.record import Apart
 from .linear_op import linear, linear_backward
-from .read_only import like_base, read_only, refuse_write
+from .read_only import like_base, read_only, refuse_numpy, refuse_write
 from .rows_op import rows
 from .stored import Stored, check_stored, format_named
 from .tensor_products import PRODUCTS
@@ -22,10 +22,6 @@ from .weights import is_int8
 
 aten = torch.ops.aten
 BECOMES_FLOAT = "a quantised weight that is to be trained becomes float"
-_STAYS_FROZEN = (
-    "requires_grad_() on a whole model leaves its quantised weights frozen; to train some, "
-    "call it on their modules, and to train all, call dequantize() first"
-)
 _ORDERS = ("row_order", "column_order")
 _OPTIONAL = (*_ORDERS, "unrounded")  # tensors beside the codes and scales
 _DEFAULTS = {"is_transposed": False, "is_writable": False, **dict.fromkeys(_OPTIONAL)}
@@ -38,6 +34,17 @@ class _BytesEach(float):
         return round(float(self) * count) if isinstance(count, int) else float(self) * count
 
     __rmul__ = __mul__
+
+
+def _in_place_of_one(value: Tensor) -> Tensor:
+    """accelerate replaces a parameter by calling its class, as it would call `Parameter`."""
+    if not isinstance(value, QuantizedWeight) and not value.is_meta:
+        raise TypeError(
+            "a plain tensor cannot be put in the place of a quantised weight. With accelerate, "
+            "load without a device_map, pass no preload_module_classes, and keep a tied embedding "
+            'on "cpu"'
+        )
+    return torch.nn.Parameter(value, requires_grad=False)
 
 
 def _parts(tensors: Tensor | Sequence[Tensor] | None) -> tuple[Any, ...]:
@@ -73,20 +80,24 @@ class QuantizedWeight(Tensor):
     codes0: Tensor
     scales0: Tensor | None
     on_thaw: Callable[[], None] | None = None  # its layer's answer, if it is asked to train
-    whole_models: ClassVar[tuple[type, ...]] = ()  # which in float might not fit in memory
 
     @staticmethod
     def __new__(
         cls,
-        format: str,
-        codes: Tensor | Sequence[Tensor],
+        format: str | Tensor,
+        codes: Tensor | Sequence[Tensor] | None = None,
         scales: Tensor | Sequence[Tensor] | None = None,
         *,
         dtype: torch.dtype = torch.float32,
         activation_dtype: torch.dtype | None = None,
         row_order: Tensor | None = None,
         column_order: Tensor | None = None,
+        requires_grad: bool = False,
     ) -> Any:
+        if isinstance(format, Tensor):
+            return _in_place_of_one(format)
+        if codes is None or requires_grad:
+            raise TypeError("a QuantizedWeight takes a format and its codes, and is frozen")
         parts = _parts(codes)
         stored = Stored(
             format_named(format), parts, _parts(scales) * (len(parts) if scales is None else 1)
@@ -262,6 +273,20 @@ class QuantizedWeight(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
+    def data_ptr(self) -> int:
+        """Libraries tell ties by it. It is negative, since there are no floats to read there."""
+        return -self.codes0.data_ptr()
+
+    def storage(self) -> NoReturn:
+        """safetensors and accelerate ask for it before they write a file."""
+        raise RuntimeError(
+            f"{self!r} has no storage of floats, so safetensors cannot hold it; call the model's "
+            "save_pretrained, or pass safe_serialization=False to accelerate"
+        )
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        refuse_numpy()
+
     def become(self, other: Tensor, trains: bool = False) -> None:
         """Turn into `other` in place, so that every module and optimizer that holds it follows."""
         new = torch.nn.Parameter(other, trains)
@@ -278,9 +303,7 @@ class QuantizedWeight(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Any:
         """A parameter turns float, unless its layer has another answer. A view stays frozen."""
-        if mode and any(isinstance(m, self.whole_models) for m in _compat.modules_asked_to_train()):
-            warnings.warn(_STAYS_FROZEN, stacklevel=3)
-        elif mode and self.on_thaw:
+        if mode and self.on_thaw:
             self.on_thaw()
         elif mode and isinstance(self, torch.nn.Parameter):
             warnings.warn(BECOMES_FLOAT, stacklevel=2)

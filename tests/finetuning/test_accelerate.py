@@ -5,7 +5,7 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 
-from numbakern import QuantizedWeight
+from numbakern import Int8Linear, QuantizedWeight
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
@@ -30,25 +30,47 @@ def accelerator():
 @pytest.mark.parametrize("form", FORMS)
 def test_its_state_is_saved_and_restored(form, accelerator, tmp_path):
     model = accelerator.prepare(adapt(pair(form, tmp_path, "mixtral")[0], **ON_ALL))
-    accelerator.save_state(str(tmp_path / "state"))
+    accelerator.save_state(str(tmp_path / "state"), safe_serialization=form == "int8")
     expected = losses(model)
     accelerator.load_state(str(tmp_path / "state"))
     assert losses(model) == expected
 
 
 @pytest.mark.parametrize(("form", "shard"), [("int8", "10GB"), ("gguf", "10GB"), ("gguf", "200KB")])
-def test_a_saved_model_is_restored(form, shard, accelerator, tmp_path, monkeypatch, recwarn):
+def test_a_saved_model_is_restored(form, shard, accelerator, tmp_path, monkeypatch):
     model, fresh = (adapt(pair(form, tmp_path, "mixtral")[0], **ON_ALL) for _ in range(2))
     monkeypatch.delattr(QuantizedWeight, "dequantize")
     losses(model, steps=1)
-    accelerator.save_model(model, tmp_path / "saved", shard)
-    assert any("pytorch_model.bin" in str(w.message) for w in recwarn) == (form == "gguf")
+    accelerator.save_model(model, tmp_path / "saved", shard, safe_serialization=form == "int8")
     accelerate.load_checkpoint_in_model(fresh, str(tmp_path / "saved"))
     assert torch.equal(logits(fresh), logits(model))
 
 
-@pytest.mark.parametrize("offload", OFFLOADS)
-@pytest.mark.parametrize("form", FORMS)
+def test_what_would_lose_or_expand_weights_is_refused(accelerator, tmp_path):
+    model, floats = pair("gguf", tmp_path)
+    with pytest.raises(RuntimeError, match="pass safe_serialization=False"):
+        accelerator.save_model(model, tmp_path / "saved")
+    accelerator.prepare(model)
+    with pytest.raises(RuntimeError, match="pass safe_serialization=False"):
+        accelerator.save_state(str(tmp_path / "state"))
+    accelerator.save_model(floats, tmp_path / "floats")
+    with pytest.raises(TypeError, match="load without a device_map"):
+        accelerate.load_checkpoint_in_model(model, str(tmp_path / "floats"), {"": "cpu"})
+    for dtype in (torch.float32, torch.bfloat16):
+        with pytest.raises(RuntimeError, match="is read from its file"):
+            accelerate.disk_offload(torch.nn.Module.to(model, dtype), tmp_path / "offloaded")
+
+
+def test_codes_never_come_back_as_floats():
+    model = torch.nn.Sequential(Int8Linear.from_float(torch.nn.Linear(8, 8)))
+    accelerate.cpu_offload(model, preload_module_classes=["Sequential"])
+    with pytest.raises(TypeError, match="no preload_module_classes"):
+        model(torch.ones(8))
+
+
+@pytest.mark.parametrize(
+    ("form", "offload"), [*(("int8", offload) for offload in OFFLOADS), ("gguf", "cpu")]
+)
 def test_offloading_moves_only_the_floats(form, offload, tmp_path, monkeypatch):
     def generated():
         return model.generate(TOKENS[:1], max_new_tokens=3, do_sample=False)

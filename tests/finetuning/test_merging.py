@@ -1,12 +1,15 @@
 """Merging keeps the adapter's effect and the model's size, and can be undone."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import numbakern
 from numbakern.integrations.transformers import floats
-from tests.finetuning.pairs import FORMS, error, logits, pair
+from tests.finetuning.pairs import FORMS, error, logits, losses, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
 
@@ -132,3 +135,18 @@ def test_the_decoder_keeps_no_replaced_weight(method, tmp_path):
     del held
     getattr(model, method)()
     assert codes.expired()
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_an_adapted_model_runs_and_merges(copied, tmp_path):
+    model = adapt(pair("int8", tmp_path, "mixtral")[0], **ON_ALL)
+    losses(model, steps=1)
+    other = copied(model)
+    assert torch.equal(logits(other), logits(model))
+    assert torch.equal(logits(other.merge_and_unload()), logits(model.merge_and_unload()))
+
+
+def test_dequantize_gives_back_the_libraries_own_classes(tmp_path):
+    ours, theirs = (adapt(base, **ON_ALL) for base in pair("int8", tmp_path, "mixtral"))
+    ours.dequantize()
+    assert {*map(type, ours.model.modules())} == {*map(type, theirs.model.modules())}

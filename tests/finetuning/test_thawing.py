@@ -60,12 +60,14 @@ def test_a_trained_head_that_was_tied_is_saved(is_replaced, form, tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.model, lambda m: nn.Sequential(m)])
+@pytest.mark.parametrize(
+    "part", [lambda m: m, lambda m: m.model, adapt, lambda m: adapt(m).base_model]
+)
 def test_a_whole_model_stays_quantised_and_says_so(part, form, tmp_path):
     model = pair(form, tmp_path, "mixtral")[0].requires_grad_(False)
-    footprint = model.get_memory_footprint()
+    whole, footprint = part(model).eval(), model.get_memory_footprint()
     with pytest.warns(UserWarning, match="leaves its quantised weights frozen"):
-        part(model).requires_grad_()
+        whole.requires_grad_()
     assert model.get_memory_footprint() == footprint
     assert which_path(model) == "the native decoder"
     assert model.model.norm.weight.requires_grad

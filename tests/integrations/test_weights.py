@@ -277,11 +277,13 @@ def test_torch_and_the_counting_methods_are_left_as_they_are():
         assert "numbakern" not in method.__code__.co_filename.rpartition("site-packages")[2]
 
 
-def test_accelerate_sets_a_tensor_by_its_own_argument_names():
-    place = accelerate.utils.modeling.set_module_tensor_to_device
+def test_accelerate_sets_float_tensors_and_is_refused_int8_ones():
+    place = accelerate.utils.set_module_tensor_to_device
     layer, head = nn.Linear(2, 2), int8().lm_head
     place(layer, tensor_name="bias", device="cpu", value=torch.ones(2))
     place(layer, "weight", "cpu", torch.ones(2, 2), torch.float64)
-    place(head, tensor_name="scales", device="cpu", value=torch.zeros_like(head.scales))
     assert (layer.bias.tolist(), layer.weight.dtype) == ([1, 1], torch.float64)
-    assert not head.weight.any()
+    with pytest.raises(ValueError, match="named scales"):
+        place(head, "scales", "cpu", torch.zeros_like(head.scales))
+    with pytest.raises(TypeError, match="in the place of a quantised weight"):
+        place(head, "weight", "cpu", head.codes)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import accelerate
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -118,21 +117,12 @@ def from_the_state_dict(folder):
     return model
 
 
-def through_accelerate(folder):
-    model = write_3.tied("gpt_oss", **write_3.EXPERTS)
-    state = torch.load(WITH_BUFFERS / "tied-logits.pt")["state_dict"]
-    for name in sorted(state):  # as load_checkpoint_in_model does with a device_map
-        accelerate.utils.modeling.set_module_tensor_to_device(model, name, "cpu", state[name])
-    return model
-
-
 @pytest.mark.parametrize(
     "opening",
     [
         AutoModelForCausalLM.from_pretrained,
         lambda f: numbakern.load(f)[0],
         from_the_state_dict,
-        through_accelerate,
     ],
 )
 @pytest.mark.filterwarnings("ignore:a quantised weight")

@@ -1,7 +1,7 @@
 """Hugging Face models in int8. Importing this registers the quantiser with transformers."""
 
 from . import versions  # noqa: F401 (checks transformers, before anything imports from it)  # isort: skip
-from . import accelerating, adapters, methods  # noqa: F401 (these extend others)  # isort: skip
+from .adapters import wrappers  # noqa: F401 (wraps PEFT)
 from .config import Int8Config
 from .native import which_path
 from .quantizer import quantize_model

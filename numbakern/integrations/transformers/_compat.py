@@ -5,10 +5,8 @@ its subclasses stay in `quantizer.py`.
 """
 
 import copy
-import pkgutil
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -168,34 +166,3 @@ def replace_clipping(trainer: Any, stand_in: Callable[..., Tensor] | None) -> bo
         return False
     trainer._clip_grad_norm = stand_in
     return True
-
-
-def before_loading_state(prepare: Callable[[Any, dict[str, Any], str], None]) -> None:
-    """Call `prepare(model, state, prefix)` when `load_state_dict` reaches any model."""
-    own = transformers.PreTrainedModel._load_from_state_dict
-
-    def load(self: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        prepare(self, state, prefix)
-        own(self, state, prefix, *args, **kwargs)
-
-    transformers.PreTrainedModel._load_from_state_dict = load
-
-
-def hide_from_data_parallel(names_in: Callable[[Any], list[str]]) -> None:
-    """`DistributedDataParallel` leaves these tensors of a model alone, unless told of others."""
-
-    class Names:
-        def __get__(self, model: Any, _: Any = None) -> list[str]:
-            if model is None or not (names := names_in(model)):
-                raise AttributeError("_ddp_params_and_buffers_to_ignore")
-            return names
-
-    transformers.PreTrainedModel._ddp_params_and_buffers_to_ignore = Names()
-
-
-def wrap_in_accelerate(path: str, decorator: Callable[[Any], Any]) -> None:
-    """Nothing happens if accelerate is not installed, or has no such name."""
-    place, _, name = f"accelerate.{path}".rpartition(".")
-    with suppress(ImportError, AttributeError):
-        owner = pkgutil.resolve_name(place)
-        setattr(owner, name, decorator(getattr(owner, name)))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 
 from ...models.safetensors import schemes
 from ...moe.experts import Experts
-from . import _compat, completeness, native
+from . import _compat, completeness, methods, native
 from .config import METHOD, Int8Config
 from .deferred import under_own_names
 from .placing import Weight, place
@@ -70,4 +70,5 @@ def assemble(
     model.is_quantized, model.quantization_method, model.hf_quantizer = True, METHOD, quantizer
     model.config.quantization_config = quantizer.quantization_config
     native.install(model)
+    methods.install(model)
     return model

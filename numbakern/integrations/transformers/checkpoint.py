@@ -132,7 +132,7 @@ def tripwires(model: nn.Module) -> dict[str, Tensor]:
                 )
             values[f"{name.removesuffix('.int8')}.down_proj"] = 0
             continue
-        for key, weight in module.named_parameters(name, recurse=False):
+        for key, weight in module.named_parameters(name, recurse=False, remove_duplicate=False):
             if not isinstance(weight, QuantizedWeight):
                 continue
             # Version 1 stores an embedding in float, and version 2 nothing for a tied head.

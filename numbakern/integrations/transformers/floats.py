@@ -1,6 +1,7 @@
 """Thawing: giving quantised modules, in place, the float weights that they stand for."""
 
 import copy
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ RESIZED = "_numbakern_resized"  # on a model whose vocabulary is no longer that 
 
 
 def _quantized_parameters(module: nn.Module) -> list[QuantizedWeight]:
-    own = () if isinstance(module, Int8Experts) else module.parameters(recurse=False)
+    own = () if isinstance(module, Int8Experts) else vars(module)[PARAMETERS].values()
     return [param for param in own if isinstance(param, QuantizedWeight)]
 
 
@@ -30,6 +31,20 @@ def is_quantized(module: nn.Module) -> bool:
 
 def holds_quantized(module: nn.Module) -> bool:
     return any(isinstance(param, QuantizedWeight) for param in module.parameters())
+
+
+def set_trainable(model: Module, requires_grad: bool) -> Module:
+    """`requires_grad_` for a whole model, which in float might not fit in memory."""
+    if requires_grad and holds_quantized(model):
+        warnings.warn(
+            "requires_grad_() on a whole model leaves its quantised weights frozen; to train some, "
+            "call it on their modules, and to train all, call dequantize() first",
+            stacklevel=3,
+        )
+    for param in model.parameters():
+        if not isinstance(param, QuantizedWeight):
+            param.requires_grad_(requires_grad)
+    return model
 
 
 def thaw(module: Module, dtype: torch.dtype | None = None, trains: bool = False) -> Module:

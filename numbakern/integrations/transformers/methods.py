@@ -1,10 +1,6 @@
-"""Methods of transformers that would write to quantised weights.
-
-None has a hook, so they are wrapped here. They behave as before for a float model.
-"""
+"""The methods in which a quantised model differs from a float one of its class."""
 
 import warnings
-from functools import wraps
 from typing import Any
 
 import torch
@@ -12,9 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...quantized.tensor import QuantizedWeight
-from . import _compat, experts, floats, ties
+from ..subclassing import extend, restore
+from . import experts, floats, ties
+from .adapters import layers, merging
 
-_resize = PreTrainedModel.resize_token_embeddings
 _PEFT_PREFIXES = ("", "base_model.", "base_model.model.")
 
 
@@ -25,20 +22,6 @@ def _changes_size(model: Any, tokens: int | None, multiple: int | None) -> bool:
     if isinstance(multiple, int):
         wanted += -wanted % multiple
     return (tokens, multiple) != (None, None) and set(sizes) != {wanted}
-
-
-@wraps(_resize)
-def resize_token_embeddings(
-    self: Any,
-    new_num_tokens: int | None = None,
-    pad_to_multiple_of: int | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if floats.holds_quantized(self) and _changes_size(self, new_num_tokens, pad_to_multiple_of):
-        floats.thaw_embeddings(self, untied_head=True)
-        vars(self)[floats.RESIZED] = True
-    return _resize(self, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
 def _is_new(given: Any, own: Any) -> bool:
@@ -64,15 +47,54 @@ def _thaw_for_loading(model: Any, state: dict[str, Any], prefix: str) -> None:
             floats.thaw(module)
 
 
-def _never_broadcast(model: Any) -> list[str]:
-    """Every rank reads the same frozen weights, and may not be able to write to them."""
-    names = [
-        name for name, tensor in model.named_parameters() if isinstance(tensor, QuantizedWeight)
-    ]
-    return [prefix + name for prefix in _PEFT_PREFIXES for name in names]
+class _NeverBroadcast:
+    """Every rank reads the same frozen weights, and may not be able to write to them.
+
+    Unlike a property, it lets a user set other names on the model.
+    """
+
+    def __get__(self, model: Any, _: Any = None) -> list[str]:
+        params = () if model is None else model.named_parameters()
+        names = [name for name, param in params if isinstance(param, QuantizedWeight)]
+        return [prefix + name for prefix in _PEFT_PREFIXES for name in names]
 
 
-QuantizedWeight.whole_models = (PreTrainedModel,)
-PreTrainedModel.resize_token_embeddings = resize_token_embeddings
-_compat.before_loading_state(_thaw_for_loading)
-_compat.hide_from_data_parallel(_never_broadcast)
+def quantized_model(base: Any) -> type:
+    class Model(base):
+        _ddp_params_and_buffers_to_ignore = _NeverBroadcast()
+
+        def requires_grad_(self, requires_grad: bool = True) -> Any:
+            return floats.set_trainable(self, requires_grad)
+
+        def resize_token_embeddings(
+            self,
+            new_num_tokens: int | None = None,
+            pad_to_multiple_of: int | None = None,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Any:
+            sizes = new_num_tokens, pad_to_multiple_of
+            if floats.holds_quantized(self) and _changes_size(self, *sizes):
+                floats.thaw_embeddings(self, untied_head=True)
+                setattr(self, floats.RESIZED, True)
+            return super().resize_token_embeddings(*sizes, *args, **kwargs)
+
+        def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+            _thaw_for_loading(self, state, prefix)
+            super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    return Model
+
+
+def install(model: nn.Module) -> None:
+    """On the model, the models inside it, and PEFT's layers around its quantised weights."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            extend(module, quantized_model)
+    layers.install(model)
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        restore(module)
+        merging.forget(module)

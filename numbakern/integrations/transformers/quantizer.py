@@ -11,7 +11,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from ...runtime.machine import memory_bytes
-from . import _compat, checkpoint, completeness, floats, formats, native, surgery
+from . import _compat, checkpoint, completeness, floats, formats, methods, native, surgery
 from .adapters.files import without_empty_layers
 from .config import METHOD, Int8Config, already_quantised, method_of
 from .deferred import Deferred, Version1, Version2
@@ -165,12 +165,14 @@ class Int8Quantizer(HfQuantizer):
             self.deferred.finish(model, self.quantization_config.activation_dtype)
         self.selection, self.awaited, self.shapes, self.deferred = {}, {}, {}, None
         native.install(model)
+        methods.install(model)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         named = (
             getattr(torch, dtype) if isinstance(dtype, str) else dtype
         )  # as a config may have it
         floats.restore_model(model, named or model.dtype)
+        methods.uninstall(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -210,4 +212,5 @@ def quantize_model(model: Model, config: Int8Config | None = None, **options: An
     completeness.warn_if_never_loaded(base, names)
     base.is_quantized, base.quantization_method, base.hf_quantizer = True, METHOD, quantizer
     quantizer.postprocess_model(base)
+    methods.install(model)  # for what PEFT has put around it
     return model

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 Decorator = Callable[[Any], Any]
-UNLOAD = "_unload_and_optionally_merge"
 ON_LINEAR, ON_PARAMETER = "peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.ParamWrapper"
 TRAINED_COPY = "peft.utils.other.ModulesToSaveWrapper"
 TUNED_COPY = "peft.tuners.ln_tuning.layer.LNTuningLayer"
@@ -39,16 +38,6 @@ def wrap(path: str, name: str, decorator: Decorator) -> None:
         _warn(f"{path}.{name}")
 
 
-def _descendants(kind: Any) -> set[Any]:
-    return {found for child in kind.__subclasses__() for found in (child, *_descendants(child))}
-
-
-def wrap_in_every_layer(name: str, decorator: Decorator) -> None:
-    for kind in _descendants(peft.tuners.tuners_utils.BaseTunerLayer) if peft else ():
-        if name in vars(kind):
-            setattr(kind, name, decorator(vars(kind)[name]))
-
-
 def with_real_parameters(function: Any) -> Any:
     """`low_cpu_mem_usage` would send those that `function` makes to the meta device."""
     try:
@@ -62,6 +51,11 @@ def with_real_parameters(function: Any) -> Any:
 def is_a(module: Any, kind: str) -> bool:
     """Whether its class is exactly that one."""
     return f"{type(module).__module__}.{type(module).__name__}" == kind
+
+
+def is_kind_of(module: Any, base: str) -> bool:
+    """`base` is "BaseTuner" or "BaseTunerLayer"."""
+    return peft is not None and isinstance(module, getattr(peft.tuners.tuners_utils, base))
 
 
 def is_wrapper(module: Any) -> bool:

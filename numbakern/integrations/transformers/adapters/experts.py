@@ -4,7 +4,6 @@ It keeps its parameters, and so its files, but hands them down to our kernels as
 """
 
 from collections.abc import Sequence
-from functools import wraps
 from typing import Any
 
 import torch
@@ -43,27 +42,3 @@ def outline(module: Any, key: str) -> Tensor:
     """A tensor on the CPU, where PEFT is to put the adapter, that takes no memory."""
     shape, dtype = getattr(module, key).shape, module.int8.w2.dtype
     return torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
-
-
-def describing(own: Any) -> Any:
-    @wraps(own)
-    def get_param(self: Any) -> Tensor:
-        if not is_on_quantized(self):
-            return own(self)
-        return outline(self.get_base_layer(), self.parameter_name)
-
-    return get_param
-
-
-def passing_factors(own: Any) -> Any:
-    @wraps(own)
-    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not is_on_quantized(self) or kwargs.get("adapter_names"):  # which PEFT refuses
-            return own(self, x, *args, **kwargs)
-        kwargs.pop("adapter_names", None)
-        if self.disable_adapters and self.merged:
-            self.unmerge()
-        adapters = with_those_of(self, kwargs.pop("adapters", None))
-        return self.base_layer(x, *args, adapters=adapters, **kwargs)
-
-    return forward

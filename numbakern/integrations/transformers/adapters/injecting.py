@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from ....quantized.read_only import ReadOnlyError
-from .. import experts, floats
-from . import _compat
+from ...subclassing import extend
+from .. import experts, floats, methods
+from . import _compat, layers
 from .experts import outline
 
 # The first takes no subclass of Linear, and the second writes to the weight in every call.
@@ -103,6 +104,9 @@ def preparing(own: Any) -> Any:
         except ValueError:
             _compat.forget_first_adapter(model)
             raise
+        finally:
+            extend(self, layers.tuner)
+            methods.install(model)
         _thaw_copies(model)
         return result
 

@@ -1,9 +1,8 @@
 """Merging an adapter into quantised weights, one matrix at a time. The result is int8."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +52,7 @@ def _record(layer: Any, module: Any, key: str, new: QuantizedWeight) -> None:
     _put(module, key, new)
 
 
-def _merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
+def merge_experts(layer: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
     """It is always safe: rounding refuses inf and NaN, before anything is replaced."""
     names = [n for n in _compat.adapters_to_merge(layer, adapter_names) if n in layer.lora_A]
     if not names:
@@ -101,68 +100,62 @@ def _differs(values: Tensor, old: QuantizedWeight) -> bool:
     return not all(torch.equal(values[ids], nn.functional.embedding(ids, old)) for ids in parts)
 
 
-def _is_on_dense(layer: Any) -> bool:
+def is_on_dense(layer: Any) -> bool:
     if _compat.is_a(layer, _compat.TUNED_COPY):  # it only swaps modules
         return False
     return isinstance(getattr(layer.get_base_layer(), "weight", None), QuantizedWeight)
 
 
-def merging(own: Any) -> Any:
-    @wraps(own)
-    def merge(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if experts.is_on_quantized(self):
-            with torch.no_grad():
-                return _merge_experts(self, *args, **kwargs)
-        if not _is_on_dense(self):
-            return own(self, *args, **kwargs)
-        module, merged = self.get_base_layer(), list(self.merged_adapters)
-        with _on_float_twin(self) as twin:
-            own(self, *args, **kwargs)
-        if _differs(twin.weight, module.weight):
-            try:
-                _record(self, module, "weight", _requantised(twin.weight, module.weight))
-            except ValueError:
-                self.merged_adapters[:] = merged
-                raise
-
-    return merge
+def merge_dense(layer: Any, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """`own` is PEFT's method, here and below."""
+    if not is_on_dense(layer):
+        return own(*args, **kwargs)
+    module, merged = layer.get_base_layer(), list(layer.merged_adapters)
+    with _on_float_twin(layer) as twin:
+        own(*args, **kwargs)
+    if _differs(twin.weight, module.weight):
+        try:
+            _record(layer, module, "weight", _requantised(twin.weight, module.weight))
+        except ValueError:
+            layer.merged_adapters[:] = merged
+            raise
 
 
-def unmerging(own: Any) -> Any:
+def unmerge_dense(layer: Any, own: Callable[[], None]) -> None:
     """Puts back the very codes that were there, unless something else has been merged since."""
-
-    @wraps(own)
-    def unmerge(self: Any) -> Any:
-        changes = vars(self).pop(_MERGED, {})
-        if experts.is_on_quantized(self) and self.merged:
-            for key, change in changes.items():
-                _put(self.get_base_layer().int8, key, change.before)
-            return self.merged_adapters.clear()
-        if not _is_on_dense(self):
-            return own(self)
-        with _on_float_twin(self) as twin:
-            own(self)
-        if change := changes.get("weight"):
-            old = (module := self.get_base_layer()).weight
-            is_last = old.codes0 is change.after.codes0
-            _put(module, "weight", change.before if is_last else _requantised(twin.weight, old))
-
-    return unmerge
+    changes = vars(layer).pop(_MERGED, {})
+    if not is_on_dense(layer):
+        return own()
+    with _on_float_twin(layer) as twin:
+        own()
+    if change := changes.get("weight"):
+        old = (module := layer.get_base_layer()).weight
+        is_last = old.codes0 is change.after.codes0
+        _put(module, "weight", change.before if is_last else _requantised(twin.weight, old))
 
 
-def keeping_ties(own: Any) -> Any:
-    """PEFT tells by their addresses whether head and embedding have parted, and ours have none."""
+def unmerge_experts(layer: Any, own: Callable[[], None]) -> None:
+    changes = vars(layer).pop(_MERGED, {})
+    if not experts.is_on_quantized(layer) or not layer.merged:
+        return own()
+    for key, change in changes.items():
+        _put(layer.get_base_layer().int8, key, change.before)
+    layer.merged_adapters.clear()
 
-    @wraps(own)
-    def unload(self: Any, *args: Any, **kwargs: Any) -> Any:
-        floats.forget_decoder(model := self.model)
-        config: Any = getattr(model, "config", None)
-        is_ours = getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)
-        result = own(self, *args, **kwargs)
-        head = model.get_output_embeddings() if is_ours else None
-        if head is not None and head.weight is not model.get_input_embeddings().weight:
-            config.tie_word_embeddings = False
-            untie(model, next(f"{n}.weight" for n, m in model.named_modules() if m is head))
-        return result
 
-    return unload
+@contextmanager
+def unloading(model: Any) -> Iterator[None]:
+    """Merging parts a tied head from its embedding, and `tie_weights` must not undo that."""
+    floats.forget_decoder(model)
+    config: Any = getattr(model, "config", None)
+    is_ours = getattr(config, "tie_word_embeddings", False) and floats.holds_quantized(model)
+    yield
+    head = model.get_output_embeddings() if is_ours else None
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        config.tie_word_embeddings = False
+        untie(model, next(f"{n}.weight" for n, m in model.named_modules() if m is head))
+
+
+def forget(module: nn.Module) -> None:
+    """The codes from before a merge, in a model that is float again."""
+    vars(module).pop(_MERGED, None)

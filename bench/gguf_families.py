@@ -22,8 +22,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import text
-from numbakern.integrations.gguf import read, read_tokenizer, reference_model
-from numbakern.integrations.gguf.container import open_container
+from numbakern.models.gguf.container import open_container
 from tests.tiny_gguf import (
     FAMILIES,
     LLAMA3,
@@ -31,6 +30,8 @@ from tests.tiny_gguf import (
     YARN,
     Contents,
     original,
+    read_tokenizer,
+    reference_model,
     train_sentencepiece,
     worst_error,
     write,
@@ -97,7 +98,7 @@ def families(checkout, keep):
         expected.save_pretrained(folder)
         options = ["--no-mtp"] if family == "qwen3_5_moe_text" else []
         path = convert(checkout, folder, keep / f"{name}.gguf", *options)
-        yield closeness(name, worst_error(reference_model(read(path)), expected))
+        yield closeness(name, worst_error(reference_model(path), expected))
     expected = sentencepiece.SentencePieceProcessor(model_proto=pieces).encode(
         SAMPLES, add_bos=True
     )
@@ -163,7 +164,7 @@ def llama_cpp_ids(checkout, scratch):
 @torch.no_grad()
 def granite(path):
     tokens = text.tokens(read_tokenizer(path), 1, 64)
-    result = reference_model(read(path))(tokens).logits
+    result = reference_model(path)(tokens).logits
     expected = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)(tokens).logits
     yield closeness(
         GRANITE, float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

@@ -10,12 +10,11 @@ import torch
 
 import numbakern
 from bench import llama, text
-from numbakern.integrations import gguf
 from numbakern.speedtest.timing import OURS, Result
 
 _START = """
 import json, sys, time, torch, numbakern
-import numbakern.integrations.gguf, numbakern.integrations.transformers.assembly
+import numbakern.integrations.transformers.pretrained
 from transformers import GraniteMoeForCausalLM, PreTrainedTokenizerFast
 from numbakern.runtime.machine import process_bytes
 
@@ -55,7 +54,7 @@ def _start_up(path):
 def loading_and_quality():
     path = llama.granite("Q4_K_M")
     yield from _start_up(path)
-    (ours, tokenizer), exact = numbakern.load(path), gguf.reference_model(gguf.read(path))
+    (ours, tokenizer), exact = numbakern.load(path), numbakern.load(path)[0].dequantize()
     precise, peer = numbakern.load(path, activation_dtype=torch.int16)[0], llama.Llama(path, 512)
     contenders = {
         OURS: lambda row: ours(row[None]).logits[0],

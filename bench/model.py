@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import llama, text
 from numbakern import decoder
-from numbakern.cli.models import weight_bytes
 from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.integrations.transformers.native import which_path
 from numbakern.runtime.machine import process_bytes
@@ -71,10 +70,12 @@ def _first_token_seconds(model):
 def memory():
     ours, rise = _load_watching_memory()
     models = {OURS: ours, "transformers bf16": load()}
-    sizes = {name: weight_bytes(models[name]) for name in (OURS, "transformers bf16")}
+    sizes = {name: models[name].get_memory_footprint() for name in (OURS, "transformers bf16")}
     sizes |= {
         f"{OURS}, private peak while loading": rise,
-        "one layer in bf16": weight_bytes(models["transformers bf16"].model.layers[0]),
+        "one layer in bf16": sum(
+            p.nbytes for p in models["transformers bf16"].model.layers[0].parameters()
+        ),
     }
     if os.environ.get("GGUF"):
         sizes |= {f"llama.cpp {k}": llama.granite(k).stat().st_size for k in ("Q8_0", "Q4_0")}

@@ -12,7 +12,7 @@ from numbakern.codegen import _compat as codegen
 from numbakern.optim import _compat as optim
 from numbakern.quantized import _compat as quantized
 from numbakern.runtime import _compat as runtime
-from numbakern.runtime import identities, operators
+from numbakern.runtime import operators
 from tests.support import ROOT, run_python
 
 
@@ -107,16 +107,3 @@ def test_the_arguments_that_an_operator_writes():
     assert [id(t) for t in quantized.written_by(torch.ops.aten.neg.out, (a,), {"out": b})] == [
         id(b)
     ]
-
-
-@pytest.mark.parametrize("has_versions", [True, False])
-def test_every_edit_of_an_object_or_a_dict_shows(has_versions, monkeypatch):
-    if not has_versions:
-        monkeypatch.setattr(identities, "DICT_VERSION_AT", 0)
-    module, table, seen, values = torch.nn.Module(), {}, set(), [object() for _ in range(200)]
-    for value in values:  # often enough for the interpreter to specialise these writes
-        object.__setattr__(module, "name", value)
-        seen.add(identities.edits((module,), (table,)))
-        table["key"] = value
-        seen |= {identities.edits((module,), (table,)) for _ in range(2)}
-    assert len(seen) == 2 * len(values)

@@ -11,6 +11,7 @@ import json
 import re
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import gguf
@@ -20,6 +21,10 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig
 
+import numbakern
+from numbakern.integrations.transformers.tokenizers import for_transformers
+from numbakern.models.gguf import tokenizer, vocabulary
+from numbakern.models.gguf.container import open_container
 from tests.tiny_models import outputs, randomised
 
 ARCHITECTURES = {
@@ -135,16 +140,16 @@ def worst_error(model, expected_model):
 @cache
 def byte_level_vocabulary(size=VOCABULARY_SIZE):
     """Tokens and merges. They run across words, so that a wrong cut gives other ids."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=SPECIAL_TOKENS,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(TEXTS, trainer)
-    model = json.loads(tokenizer.to_str())["model"]
+    backend.train_from_iterator(TEXTS, trainer)
+    model = json.loads(backend.to_str())["model"]
     return tuple(sorted(model["vocab"], key=model["vocab"].get)), tuple(map(tuple, model["merges"]))
 
 
@@ -342,6 +347,32 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
 def tiny_gguf(path, family="llama", types="F32", wide=False, tensors_per_part=0, **changes):
     """`changes` are fields of the family's config."""
     return write(path, converted(original(family, wide, **changes)), types, tensors_per_part)
+
+
+def read(path):
+    return numbakern.load(path)[0]
+
+
+def read_tokenizer(path):
+    """Also of a file that has no model."""
+    metadata = open_container(path).metadata
+    return for_transformers(
+        tokenizer.read_tokenizer(metadata, vocabulary.read_vocabulary(metadata))
+    )
+
+
+def reference_model(path):
+    """The float model. Its weights have been decoded by the `gguf` package, into a file of F32."""
+    file = open_container(path)
+    metadata = {
+        key: file.metadata.get(key) for key in file.metadata.unread() if "split." not in key
+    }
+    tensors = {
+        name: torch.tensor(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]))
+        for name, (kind, _, data) in file.tensors.items()
+    }
+    with TemporaryDirectory() as folder:
+        return read(write(Path(folder, "a.gguf"), Contents(metadata, tensors))).dequantize()
 
 
 def train_sentencepiece(lines, vocab_size):

@@ -40,7 +40,7 @@ class _Part(NamedTuple):
     mask: np.ndarray | None  # bool [B, at least cache.length + T]
 
 
-def _sizes(model: Description) -> Hashable:
+def _sizes(model: Description) -> tuple[Hashable, int, int, int | None]:
     """What the ids, the caches and the logits must fit."""
     form = tuple(state.form for state in model.states(1, torch.float32))
     return form, len(model.embedding), len(model.head.weight), model.rotary.positions
@@ -56,7 +56,7 @@ class Decoder:
     def __init__(self, description: Description) -> None:
         description.check()
         self.description, self._tensors = description, tuple(tensors_in(description))
-        self._sizes: Any = _sizes(description)
+        self._sizes = _sizes(description)
         self._form, self._embedded, self.vocabulary, self._positions = self._sizes
         self._checked: Hashable = None  # the tensors' fingerprint, which all plans are for
         self._plans: dict[Hashable, Plan] = {}
@@ -147,7 +147,9 @@ class Decoder:
         return _Part(ids, cache, keep, positions, _mask(mask, batch, cache.length + ids.shape[1]))
 
     def _step(self, parts: list[_Part]) -> Tensor:
-        sequences, caches, kept, rows = [], [], [], 0
+        sequences: list[int] = []
+        kept: list[int] = []
+        caches, rows = [], 0
         for ids, cache, keep, _, mask in parts:
             tokens = ids.shape[1]
             states = cache.reserve(tokens)

@@ -86,7 +86,7 @@ class Planner:
         return found
 
     def table(self, *records: Any) -> Table:
-        words = [word for one in records for word in packer(type(one))(one)]
+        words = [word for one in records for word in packer(one.__class__)(one)]
         self.tables.append((np.array(words, np.int64), words, records))
         return self.tables[-1][0]
 

@@ -42,7 +42,7 @@ class Sequence(NamedTuple):
 class Step(NamedTuple):
     scratch: View
     sequences: Annotated[Any, Sequence]
-    count: int
+    sequence_count: int
 
 
 class Call(NamedTuple):
@@ -72,7 +72,7 @@ def owner(starts: Pointer, stride: int, count: int, number: int) -> int:
 
 @inline
 def sequence_of(step: Step, row: int) -> int:
-    return owner(pointer(step.sequences, INT64), _SEQUENCE_WORDS, step.count, row)
+    return owner(pointer(step.sequences, INT64), _SEQUENCE_WORDS, step.sequence_count, row)
 
 
 @threaded

@@ -21,7 +21,10 @@ _IDLE = """
     r lora_alpha use_rslora lora_dropout target_modules target_parameters exclude_modules
     layers_to_transform layers_pattern megatron_core qalora_group_size
 """
-_NEUTRAL = {"bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
+_NEUTRAL: dict[str, list[object]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, False, "gaussian"],
+}
 
 
 def low_rank(a: Tensor, b: Tensor, scaling: float, experts: int) -> LowRank:

@@ -91,6 +91,8 @@ class Loaded(Tensors):
             weight = _int8(name, weight, self.dtype)
         if not isinstance(weight, QuantizedWeight):
             return weight if weight.dtype in FLOAT_DTYPES else weight.to(self.dtype)
+        if self._checkpoint.is_float and not is_rounded:
+            return weight.replace(activation_dtype=torch.int16)  # a float layer rounds nothing
         return weight.replace(activation_dtype=self._activations or weight.activation_dtype)
 
     def has(self, name: str) -> bool:

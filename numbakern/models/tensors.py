@@ -19,7 +19,7 @@ class Unsupported(Exception):
 class Stacks(NamedTuple):
     """The sizes of a layer's experts, and how transformers lays out their float weights."""
 
-    count: int
+    experts: int
     inner: int
     dim: int
     has_bias: bool = False

@@ -8,6 +8,7 @@ from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
 from numbakern.speedtest import layers, models, suites
 from tests.support import finish, start_python
+from tests.tiny_gguf import tiny_gguf
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
@@ -69,6 +70,21 @@ def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path / "file"))
     monkeypatch.setattr(warmup, "_JOBS", {"optim": (list, None)})
     assert main(["warmup"]) == 1
+
+
+@pytest.mark.slow
+def test_warmup_of_a_model_leaves_nothing_to_compile_for_it(tmp_path):
+    path = tiny_gguf(tmp_path / "a.gguf", "qwen2_moe", "Q8_0", num_hidden_layers=1)
+    cache = {"NUMBAKERN_CACHE_DIR": tmp_path / "cache"}
+    finish(start_python("-m", "numbakern", "warmup", path, **cache))
+    code = """if True:
+        import sys, torch, numbakern
+        numbakern.codegen.native.listeners.append(print)
+        engine, (model, _) = numbakern.Engine(sys.argv[1]), numbakern.load(sys.argv[1])
+        engine.generate(["a", "a b c", "Hello " * 1500], max_new_tokens=3, top_p=0.9)
+        model.generate(torch.tensor([[5, 6, 7]] * 2), max_new_tokens=3)
+    """
+    assert finish(start_python("-c", code, path, **cache)) == ""
 
 
 def test_more_threads_than_cores_get_a_share_of_them():

@@ -143,8 +143,8 @@ def test_missing_tensors_are_named(tmp_path, source, refusals):
         ("intermediate_size", 50, "down_proj is [8, 64, 48] in the checkpoint"),
         ("num_hidden_layers", 10**12, "num_hidden_layers is 1000000000000"),
         ("num_local_experts", 10**7, "num_local_experts is 10000000"),
-        ("vocab_size", 10**10, "would be [10000000000, 64]"),
-        ("intermediate_size", 10**9, "correct the sizes"),
+        ("vocab_size", 10**10, "vocab_size is 10000000000"),
+        ("intermediate_size", 10**7, "correct the sizes"),
     ],
 )
 def test_a_bad_config_value_is_named(source, key, value, message, refusals):

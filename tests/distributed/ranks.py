@@ -328,12 +328,16 @@ def check_fully_shard_leaves_int8_layers_whole():
 
 
 def check_a_sharded_model_with_biases():
-    from numbakern.integrations.transformers import quantize_model
+    from numbakern.integrations.transformers import quantize_model, which_path
     from tests.tiny_models import outputs, tiny_model
 
     model = quantize_model(tiny_model("gpt_oss"))
     sharded = shard_experts(copy.deepcopy(model))
     assert_close(outputs(sharded), outputs(model), rtol=1e-4, atol=1e-4)
+    with_shared = quantize_model(tiny_model("qwen2_moe"))
+    expected = outputs(with_shared)
+    assert_close(outputs(shard_experts(with_shared)), expected, rtol=1e-4, atol=1e-4)
+    assert which_path(sharded) == which_path(with_shared) == "the native decoder"
     with pytest.raises(RuntimeError, match="save before sharding"):
         sharded.save_pretrained(f"{FOLDER}/sharded")
 

@@ -3,9 +3,8 @@
 import torch
 
 import numbakern
-from numbakern.integrations.gguf import read, reference_model
 from numbakern.integrations.transformers import quantize_model
-from tests.tiny_gguf import original, tiny_gguf
+from tests.tiny_gguf import original, reference_model, tiny_gguf
 from tests.tiny_models import TOKENS, rounded, tiny_model
 
 FORMS = ("int8", "gguf")
@@ -19,7 +18,7 @@ def pair(form, folder, family="llama", **changes):
         return quantize_model(model), twin
     if not (path := folder / "model.gguf").exists():
         tiny_gguf(path, family, "Q8_0", **changes)
-    return numbakern.load(path, activation_dtype=torch.int16)[0], reference_model(read(path))
+    return numbakern.load(path, activation_dtype=torch.int16)[0], reference_model(path)
 
 
 def trainable(model):

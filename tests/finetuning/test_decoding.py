@@ -88,13 +88,20 @@ def test_a_change_takes_effect(change, tmp_path):
     assert which_path(ours) == NATIVE
 
 
-def test_a_step_takes_effect_in_the_middle_of_a_sequence(tmp_path):
+def swap_rows_unseen(model, _):
+    """Which leaves every sum over them as it was."""
+    for param in factors(model)[1::2]:
+        param.data.copy_(param.data.flip(0))
+
+
+@pytest.mark.parametrize("change", [step, negate_unseen, swap_rows_unseen])
+def test_a_change_takes_effect_in_the_middle_of_a_sequence(change, tmp_path):
     found = []
     for base in pair("int8", tmp_path, "mixtral"):
         model = adapt(base, **ON_ALL).eval()
         with torch.no_grad():
             cache = model(input_ids=TOKENS).past_key_values
-        step(model, None)
+        change(model, None)
         found.append(logits(model, past_key_values=cache))
     assert error(*found) < 1e-5
 

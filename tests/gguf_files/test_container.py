@@ -13,9 +13,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numbakern.integrations.gguf import GGUFError, read, read_tokenizer, reference_model
-from numbakern.integrations.gguf.container import open_container
-from tests.tiny_gguf import Contents, converted, original, tiny_gguf, worst_error, write
+from numbakern.models.gguf.container import open_container
+from numbakern.models.gguf.errors import GGUFError
+from tests.tiny_gguf import (
+    Contents,
+    converted,
+    original,
+    read,
+    read_tokenizer,
+    reference_model,
+    tiny_gguf,
+    worst_error,
+    write,
+)
 
 
 def text(value):
@@ -143,7 +153,7 @@ def parts(tmp_path):
 
 def test_a_split_file_is_one_model(parts):
     assert len(parts) == 3
-    assert worst_error(reference_model(read(parts[0])), original("llama")) == 0
+    assert worst_error(reference_model(parts[0]), original("llama")) == 0
 
 
 def test_a_later_part_points_to_the_first(parts):
@@ -209,7 +219,7 @@ def test_a_damaged_header_loads_or_is_refused(sound, tmp_path, random, patches):
         damaged[start : start + len(patch)] = patch
     (path := tmp_path / "a.gguf").write_bytes(damaged)
     try:
-        embedding = read(path).tensors["model.embed_tokens.weight"]
+        embedding = read(path).get_input_embeddings().weight
         ids = read_tokenizer(path)("Hello").input_ids
     except GGUFError as error:
         assert str(error).startswith(str(path))

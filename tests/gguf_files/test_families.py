@@ -5,14 +5,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from numbakern.integrations.gguf import Experts, Matrix, empty_model, read, reference_model
-from numbakern.integrations.gguf.stored import can_decode
+from numbakern.models.gguf.container import can_decode, decode, open_container
 from tests.tiny_gguf import (
     FAMILIES,
     LLAMA3,
     YARN,
     converted,
     original,
+    read,
+    reference_model,
     tiny_gguf,
     worst_error,
     write,
@@ -36,7 +37,7 @@ CASES = {family: (family, {}) for family in FAMILIES} | VARIANTS
 def test_logits_are_the_originals_also_after_saving(case, tmp_path):
     family, changes = CASES[case]
     expected = original(family, **changes)
-    model = reference_model(read(write(tmp_path / "a.gguf", converted(expected))))
+    model = reference_model(write(tmp_path / "a.gguf", converted(expected)))
     assert worst_error(model, expected) < ROUNDING
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     # A short text hardly shows the slow frequencies.
@@ -52,9 +53,7 @@ def test_llama3_scaling_gets_its_usual_settings(tmp_path):
 
 
 def test_no_output_tensor_means_a_tied_head(tmp_path):
-    checkpoint = read(tiny_gguf(tmp_path / "a.gguf", tie_word_embeddings=True))
-    model = reference_model(checkpoint)
-    assert "lm_head.weight" not in checkpoint.tensors
+    model = read(tiny_gguf(tmp_path / "a.gguf", tie_word_embeddings=True))
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
@@ -70,59 +69,43 @@ def test_other_layouts_of_experts(layout, tmp_path):
         for part in ("gate", "up", "down"):
             for expert, matrix in enumerate(tensors.pop(f"{stem}_{part}_exps.weight")):
                 tensors[f"{stem}_{part}.{expert}.weight"] = matrix
-    checkpoint = read(write(tmp_path / "a.gguf", contents))
-    views = checkpoint.tensors["model.layers.1.mlp.experts"].up.views
-    assert [(view.shape, view.is_contiguous()) for view in views] == [((96, 64 * 4), True)] * 4
-    assert worst_error(reference_model(checkpoint), expected) < ROUNDING
+    assert worst_error(read(write(tmp_path / "a.gguf", contents)).dequantize(), expected) < ROUNDING
 
 
 def test_each_kind_of_weight_is_described(tmp_path):
     def types(name):
         return "Q8_0" if "down" in name else "MXFP4" if "exps" in name else "Q5_0"
 
-    tensors = read(tiny_gguf(tmp_path / "a.gguf", "gpt_oss", types)).tensors
-    experts, head = tensors["model.layers.0.mlp.experts"], tensors["lm_head.weight"]
-    assert (type(experts), type(head)) == (Experts, Matrix)
-    assert [(stack.type, stack.shape, stack.views[0].shape) for stack in experts[:3]] == [
+    model = read(tiny_gguf(tmp_path / "a.gguf", "gpt_oss", types))
+    mlp = model.model.layers[0].mlp
+    w1, w2, w3, _, _, _, *biases = mlp.experts.int8.tensors()
+    assert [(str(w.stored.format), w.shape, w.codes0.shape) for w in (w1, w3, w2)] == [
         ("MXFP4", (4, 96, 64), (4, 96, 2 * 17)),
         ("MXFP4", (4, 96, 64), (4, 96, 2 * 17)),
         ("Q8_0", (4, 64, 96), (4, 64, 3 * 34)),
     ]
-    assert [bias.shape for bias in experts[3:]] == [(4, 96), (4, 96), (4, 64)]
-    assert (head.type, head.shape, head.data.shape) == ("Q5_0", (320, 64), (320, 2 * 22))
-    assert (head.data.dtype, head.row_order, head.column_order) == (torch.uint8, None, None)
-    assert tensors["model.layers.0.mlp.router.weight"].dtype is torch.float32
+    assert [bias.shape for bias in biases] == [(4, 96), (4, 64), (4, 96)]
+    assert (str(model.lm_head.weight.stored.format), mlp.router.weight.dtype) == (
+        "Q5_0",
+        torch.float,
+    )
 
 
 @pytest.mark.parametrize("kind", [k.name for k in gguf.GGMLQuantizationType if can_decode(k)])
 def test_every_type_is_found_where_the_gguf_package_finds_it(kind, tmp_path):
     path = tiny_gguf(tmp_path / "a.gguf", "qwen2", kind, wide=True, num_hidden_layers=1)
-    matrix = read(path).tensors["model.layers.0.mlp.down_proj.weight"]
-    (expected,) = [t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.ffn_down.weight"]
-    assert (matrix.type, matrix.shape) == (kind, (256, 768))
-    assert matrix.data.numpy().tobytes() == expected.data.tobytes()
-    assert 0.5 < matrix.dequantize().std() * 256**0.5 < 2
+    stored = open_container(path).tensors[name := "blk.0.ffn_down.weight"]
+    (expected,) = [tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == name]
+    assert (stored.type, stored.shape) == (kind, (256, 768))
+    assert stored.data.numpy().tobytes() == expected.data.tobytes()
+    assert 0.5 < decode(kind, stored.data).std() * 256**0.5 < 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_writer_makes_every_family_in_blocks_of_256(family, tmp_path):
-    tensors = read(tiny_gguf(tmp_path / "a.gguf", family, "Q4_K", wide=True)).tensors
-    assert {weight.type for weight in tensors.values() if isinstance(weight, Matrix)} == {"Q4_K"}
-
-
-def test_the_reference_may_be_changed_without_touching_the_map(tmp_path):
-    checkpoint = read(tiny_gguf(tmp_path / "a.gguf", "gpt_oss"))
-    for parameter in reference_model(checkpoint).parameters():
-        parameter.detach().zero_()
-    assert all(parameter.any() for parameter in reference_model(checkpoint).parameters())
-
-
-def test_the_empty_model_has_its_buffers_and_no_weights(tmp_path):
+def test_a_model_is_built_on_the_cpu_whatever_the_default_device(tmp_path):
     path = tiny_gguf(tmp_path / "a.gguf", "qwen3_5_moe_text")
     with torch.device("meta"):
-        model = empty_model(read(path).config)
-    assert {parameter.device.type for parameter in model.parameters()} == {"meta"}
-    assert {buffer.device.type for buffer in model.buffers()} == {"cpu"}
+        model = read(path)
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {"cpu"}
 
 
 def test_blocks_that_only_draft_are_left_out_with_a_warning(tmp_path):
@@ -132,8 +115,8 @@ def test_blocks_that_only_draft_are_left_out_with_a_warning(tmp_path):
     metadata["qwen35moe.attention.recurrent_layers"].append(False)
     tensors["blk.2.nextn.enorm.weight"] = torch.ones(64)
     with pytest.warns(UserWarning, match=r"blk\.2\.\* only drafts"):
-        checkpoint = read(write(tmp_path / "a.gguf", contents))
-    assert worst_error(reference_model(checkpoint), expected) < ROUNDING
+        model = read(write(tmp_path / "a.gguf", contents))
+    assert worst_error(model.dequantize(), expected) < ROUNDING
 
 
 def test_recommended_sampling_is_kept_and_can_be_saved(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from numbakern.integrations.gguf import read_tokenizer
+from tests.tiny_gguf import read_tokenizer
 
 MODELS = Path(os.environ.get("LLAMA_CPP", "llama.cpp"), "models")
 SEPARATOR = "\n__ggml_vocab_test__\n"

@@ -7,7 +7,7 @@ import pytest
 
 import numbakern
 from numbakern.cli import main
-from numbakern.integrations.gguf import GGUFError
+from numbakern.models.gguf.errors import GGUFError
 from tests.tiny_gguf import tiny_gguf
 
 BLOB = "sha256-0a1b2c"

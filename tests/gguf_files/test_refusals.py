@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numbakern.integrations.gguf import GGUFError, read
-from tests.tiny_gguf import FAMILIES, converted, original, write
+from numbakern.models.gguf.errors import GGUFError
+from tests.tiny_gguf import FAMILIES, converted, original, read, write
 
 ABSURD = 2**40
 
@@ -120,8 +120,8 @@ def test_any_value_of_a_setting_loads_or_is_refused(tmp_path, family, data):
     changes = data.draw(st.dictionaries(st.sampled_from(keys), VALUES, min_size=1, max_size=2))
     path = changed(tmp_path / "a.gguf", family, changes)
     try:
-        checkpoint = read(path)
+        model = read(path)
     except GGUFError as error:
         assert str(error).startswith(str(path))
     else:
-        assert checkpoint.tensors["model.embed_tokens.weight"].shape == (320, 64)
+        assert model.get_input_embeddings().weight.shape == (320, 64)

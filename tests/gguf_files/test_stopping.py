@@ -5,8 +5,8 @@ import torch
 from gguf import TokenType
 
 import numbakern
-from numbakern.integrations.gguf import read, read_tokenizer
-from tests.tiny_gguf import converted, original, write
+from numbakern.models.checkpoint import GGUFFile
+from tests.tiny_gguf import converted, original, read_tokenizer, write
 
 FIRST_MARK = 3  # after <|endoftext|>, <|im_start|> and <|im_end|>
 SPELLINGS = [
@@ -33,7 +33,7 @@ def marked(marks, kind=TokenType.CONTROL, **keys):
 
 
 def stops(folder, contents):
-    return read(write(folder / "a.gguf", contents)).generation_config.eos_token_id
+    return GGUFFile(write(folder / "a.gguf", contents)).generation["eos_token_id"]
 
 
 @pytest.mark.parametrize("mark", SPELLINGS)

@@ -12,8 +12,8 @@ from jinja2.exceptions import SecurityError
 from transformers import AutoTokenizer
 
 import numbakern
-from numbakern.integrations.gguf import GGUFError, read, read_tokenizer
-from numbakern.integrations.gguf.splitting import SPLITTINGS
+from numbakern.models.gguf.errors import GGUFError
+from numbakern.models.gguf.splitting import SPLITTINGS
 from tests.tiny_gguf import (
     FAMILIES,
     SPECIAL_TOKENS,
@@ -22,6 +22,8 @@ from tests.tiny_gguf import (
     byte_level_vocabulary,
     converted,
     original,
+    read,
+    read_tokenizer,
     tiny_gguf,
     tokenizer_keys,
     train_sentencepiece,

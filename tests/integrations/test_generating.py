@@ -128,7 +128,6 @@ def test_code_that_runs_at_each_token_still_does(watcher, loops, monkeypatch):
 
 
 def test_a_transformers_whose_loop_reads_a_new_setting_keeps_it(monkeypatch):
-    monkeypatch.setattr(GenerationMixin, "_sample", own := GenerationMixin._sample.__wrapped__)
+    assert "_sample" in vars(generating.with_short_loop(GenerationMixin))
     monkeypatch.setattr(_compat, "_LOOP_SETTINGS", _compat._LOOP_SETTINGS - {"do_sample"})
-    _compat.around_sampling(generating._loop, generating._Call._fields)
-    assert GenerationMixin._sample is own
+    assert "_sample" not in vars(generating.with_short_loop(GenerationMixin))

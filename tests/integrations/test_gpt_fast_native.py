@@ -23,8 +23,9 @@ def native_calls(monkeypatch):
     calls, call = [], Decoder.__call__
 
     def counted(*args, **kwargs):
-        calls.append(call(*args, **kwargs))
-        return calls[-1]
+        logits = call(*args, **kwargs)
+        calls.extend([1] * (logits.shape[-1] == tiny.TINY["vocab_size"]))  # and not on a trial
+        return logits
 
     monkeypatch.setattr(Decoder, "__call__", counted)
     with torch.no_grad():
@@ -113,9 +114,9 @@ def _around(function, change):
     [
         (tiny, "turned", lambda x, turns: x, "the cache of keys"),
         (tiny.StaticCache, "update", _swapped, "the cache of keys"),
-        (tiny.Attention, "forward", _around(tiny.Attention.forward, torch.neg), "the Attention"),
-        (tiny.Layer, "forward", _around(tiny.Layer.forward, torch.tanh), "the Mixture"),
-        (tiny.Mixtral, "forward", _around(tiny.Mixtral.forward, torch.tanh), "the head"),
+        (tiny.Attention, "forward", _around(tiny.Attention.forward, torch.neg), "otherwise"),
+        (tiny.Layer, "forward", _around(tiny.Layer.forward, torch.tanh), "otherwise"),
+        (tiny.Mixtral, "forward", _around(tiny.Mixtral.forward, torch.tanh), "the result"),
         (tiny.Norm, "forward", _around(tiny.Norm.forward, lambda x: x.clamp(max=30)), "number 30"),
     ],
 )

@@ -13,12 +13,11 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import numbakern
 from numbakern import QuantizedWeight
-from numbakern.integrations.gguf import read, reference_model
 from numbakern.integrations.transformers import Int8Config, quantize_model
-from numbakern.integrations.transformers.assembly import assemble
+from numbakern.integrations.transformers.assembly import assemble, empty_model
 from tests.safetensors_files.publishers import publish
 from tests.support import run_python, worst_error
-from tests.tiny_gguf import FAMILIES, tiny_gguf
+from tests.tiny_gguf import FAMILIES, reference_model, tiny_gguf
 from tests.tiny_models import tiny_model
 
 TOKENS = torch.arange(10, 250, 20)[None]
@@ -31,7 +30,7 @@ def logits(model):
 
 
 def exactly(path):
-    return numbakern.load(path, activation_dtype=torch.int16)[0], reference_model(read(path))
+    return numbakern.load(path, activation_dtype=torch.int16)[0], reference_model(path)
 
 
 def follow_routes(model, leader):
@@ -254,4 +253,4 @@ def test_assembling_uses_every_tensor_and_fills_every_weight():
         (state | {name: state[name].to(torch.int8)}, "with no scales"),
     ):
         with pytest.raises(ValueError, match=message):
-            assemble(model.config, tensors, dtype=torch.float32)
+            assemble(empty_model(model.config, torch.float32), tensors)

@@ -12,11 +12,14 @@ from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as ATTENTION
 from transformers.models.llama import modeling_llama
 
+import numbakern
 from numbakern import decoder
 from numbakern.integrations.transformers import quantize_model
 from numbakern.integrations.transformers.native import which_path
-from numbakern.runtime import identities
+from numbakern.runtime.fingerprints import fingerprinter
+from tests.safetensors_files.publishers import publish
 from tests.support import worst_error
+from tests.tiny_gguf import converted, original, write
 from tests.tiny_models import TOKENS, tiny_model
 
 WINDOWED = {"sliding_window": 5}
@@ -139,7 +142,7 @@ def test_other_ways_of_generating(family, way, native_calls):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_cache_that_is_kept_cropped_copied_and_shared_with_the_other_path(family, monkeypatch):
-    monkeypatch.setattr(decoder.cache, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(decoder.blocks.attention, "SPARE_TOKENS", 0)
     model, ids = quantised(family), torch.randint(160, (2, 40))
     with turned_off():
         expected = model(ids).logits
@@ -190,17 +193,20 @@ EDITS = {
     ),
     "function": (
         lambda _, p: p.setattr(modeling_llama, "rotate_half", torch.nn.functional.relu),
-        "something else",
+        "rotate_half has been replaced",
     ),
     "mask": (lambda _, p: p.setattr(modeling_llama, "create_causal_mask", see_all), "replaced"),
     "attention": (lambda _, p: p.setitem(ATTENTION._global_mapping, "sdpa", own_value), "replaced"),
     "embedding": (lambda _, p: p.setattr(torch.nn.Embedding, "forward", negated), "does not know"),
     "setting": (lambda m, _: setattr(m.config, "is_causal", False), "setting is_causal"),
     "adapter": (lambda m, _: peft.inject_adapter_in_model(LORA, m).eval(), None),
-    "number": (lambda m, _: setattr(m.model.layers[1].self_attn, "scaling", 2.0), None),
+    "number": (
+        lambda m, _: setattr(m.model.layers[1].self_attn, "scaling", 2.0),
+        "other scaling",
+    ),
     "values": (lambda m, _: m.lm_head.scales[:80].neg_(), None),
     "data": (lambda m, _: setattr(m.model.norm.weight, "data", torch.randn(64)), None),
-    "layers": (lambda m, _: setattr(m.config, "num_hidden_layers", 1), None),
+    "layers": (lambda m, _: setattr(m.config, "num_hidden_layers", 1), "the child 1"),
 }
 LORA = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
 
@@ -268,7 +274,7 @@ def test_the_model_is_still_an_ordinary_object(native_calls):
     shallow = copy.copy(model)
     shallow._modules = shallow._modules | {"lm_head": torch.nn.Linear(64, 7)}
     assert (shallow(TOKENS).logits.shape[-1], model(TOKENS).logits.shape[-1]) == (7, 160)
-    assert (len(native_calls), model.forward.__self__) == (3, model)
+    assert (len(native_calls), model.forward.__self__) == (2, model)
     alive = weakref.ref(model)
     del model
     assert alive() is None
@@ -299,7 +305,7 @@ def test_edits_that_replace_no_parameter():
 
 
 def test_a_compiled_call_that_raised_does_not_spoil_the_next():
-    identities._function.cache_clear()  # so that the decoder has yet to set itself up
+    fingerprinter.cache_clear()  # so that the decoder has yet to set itself up
     torch.compiler.reset()
     compiled = torch.compile(model := quantised("llama"), backend="eager")
     compiled(TOKENS)
@@ -308,3 +314,26 @@ def test_a_compiled_call_that_raised_does_not_spoil_the_next():
     for ids in (TOKENS, TOKENS[:, :5]):
         assert_close(compiled(ids).logits, model(ids).logits)
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("bias", ["attn_v", "attn_k"])
+def test_a_bias_beyond_float16_gives_the_right_logits(bias, tmp_path, native_calls):
+    contents = converted(original("qwen2"))
+    contents.tensors[f"blk.0.{bias}.bias"][3] = 70_000
+    model, _ = numbakern.load(write(tmp_path / "a.gguf", contents))
+    with turned_off():
+        expected, theirs = model(TOKENS).logits.double(), model(TOKENS[:, :-1]).past_key_values
+    ours = model(TOKENS[:, :-1]).past_key_values
+    assert [layer.keys.dtype for layer in ours.layers] == [torch.float32, torch.float16]
+    for cache in (ours, theirs):
+        logits = model(TOKENS[:, -1:], past_key_values=cache).logits
+        assert worst_error(logits, expected[:, -1:]) < 2 * torch.finfo(torch.float16).eps
+    assert len(native_calls) == 3
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "W4A16_32", "int8_32 packed"])
+def test_only_a_gguf_model_has_a_cache_narrower_than_itself(scheme, tmp_path, native_calls):
+    publish(tiny_model("llama", intermediate_size=64), scheme, tmp_path)
+    model, _ = numbakern.load(tmp_path, dtype=torch.float32)
+    assert model(TOKENS).past_key_values.layers[0].keys.dtype is torch.float32
+    assert native_calls == [1]

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from numbakern import Int8Linear, QuantizedWeight
-from numbakern.decoder import Decoder, cache
+from numbakern.decoder import Decoder
+from numbakern.decoder.blocks import attention
 from numbakern.moe import fused_experts
 from numbakern.moe.adapters import Adapters
 from numbakern.moe.layer import Int8Experts
@@ -53,7 +54,7 @@ def guard(request, monkeypatch):
         return empty(shape[0] if isinstance(shape[0], tuple) else shape, dtype or self.dtype)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(cache, "_empty", empty)
+    monkeypatch.setattr(attention, "zeros", empty)
     monkeypatch.setattr(scratch, "aligned_bytes", lambda size: empty([size], torch.int8).numpy())
     monkeypatch.setattr(scratch, "KEPT_BYTES", -1)
     return lambda tensor: (
@@ -176,7 +177,7 @@ def test_decoder(guard, monkeypatch):
             return getattr(part, "_make", tuple)(map(moved, part))
         return guard(part) if isinstance(part, torch.Tensor) else part
 
-    monkeypatch.setattr(cache, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
     options = {"window": 3, "sinks": True, "normed": "each", "biased": True, "shared": "gated"}
     decoder = Decoder(moved(random_model(dim=33, width=6, heads=(3, 1), **options)))
     (ids, _, mask), past = inputs([1, 0], 44), decoder.new_cache(2)

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numbakern.integrations.safetensors.matrices import Source
-from numbakern.integrations.safetensors.schemes import read_scheme
+from numbakern.models.safetensors.matrices import Source
+from numbakern.models.safetensors.schemes import read_scheme
 from numbakern.quantized import reference
 from tests.safetensors_files.publishers import GROUPS, encoded, mxfp4
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load, save, save_file
 
-from numbakern.integrations.safetensors.files import INDEX, SINGLE, mapped
+from numbakern.models.safetensors.files import INDEX, SINGLE, mapped
 
 TENSORS = {
     "a": torch.arange(6.0).view(2, 3),

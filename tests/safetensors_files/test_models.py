@@ -5,9 +5,8 @@ import torch
 
 import numbakern
 from numbakern import QuantizedWeight
-from numbakern.integrations.safetensors import read
-from numbakern.integrations.transformers.assembly import assemble
-from numbakern.moe.experts import Experts
+from numbakern.models.checkpoint import Folder
+from numbakern.models.tensors import Stacks
 from tests.safetensors_files.publishers import publish
 from tests.tiny_models import distance, outputs, tiny_model
 
@@ -32,9 +31,7 @@ CASES = [
 @pytest.mark.parametrize(("family", "scheme", "sizes"), CASES)
 def test_a_model_computes_what_its_decoded_weights_do(tmp_path, family, scheme, sizes):
     floats, routing = publish(tiny_model(family, **sizes), scheme, tmp_path), {}
-    config, generation, tensors = read(tmp_path)
-    assert not hasattr(config, "quantization_config")
-    model = assemble(config, tensors, generation, dtype=torch.float32, activation_dtype=torch.int16)
+    model, _ = numbakern.load(tmp_path, dtype=torch.float32, activation_dtype=torch.int16)
     expected = outputs(floats, routing)
     # 16-bit activations err by about 2**-15 in each product, and a wrong weight by far more.
     assert distance(outputs(model, routing), expected) < 5e-4
@@ -42,9 +39,9 @@ def test_a_model_computes_what_its_decoded_weights_do(tmp_path, family, scheme, 
 
 def test_w8a8_asks_for_eight_bit_activations(tmp_path):
     publish(tiny_model("mixtral", layers=1), "int8", tmp_path)
-    tensors = read(tmp_path).tensors
-    assert tensors["model.layers.0.self_attn.q_proj.weight"].activation_dtype is torch.int8
-    assert tensors["model.layers.0.mlp.experts"].w1.activation_dtype is torch.int8
+    [layer] = numbakern.load(tmp_path)[0].model.layers
+    assert layer.self_attn.q_proj.weight.activation_dtype is torch.int8
+    assert layer.mlp.experts.int8.activation_dtype is torch.int8
 
 
 @pytest.mark.parametrize("scheme", ["int8 packed", "int8_32 packed"])
@@ -62,27 +59,29 @@ def test_a_packed_w8a16_folder_loads_and_saves_every_bit(tmp_path, scheme):
 @pytest.mark.parametrize(("experts", "parts"), [(8, 1), (12, 12)])
 def test_matrices_stay_in_the_file_and_the_rest_is_copied(tmp_path, experts, parts):
     publish(tiny_model("mixtral", layers=1, num_local_experts=experts), "fp8", tmp_path)
-    size, tensors = (tmp_path / "model.safetensors").stat().st_size, read(tmp_path).tensors
-    assert len(tensors["model.layers.0.mlp.experts"].w1.stored.codes) == parts
-    for name, value in tensors.items():
+    size, (model, _) = (tmp_path / "model.safetensors").stat().st_size, numbakern.load(tmp_path)
+    assert len(model.model.layers[0].mlp.experts.int8.w1.stored.codes) == parts
+    for name, weight in model.named_parameters():
         if "norm" in name or name.endswith("gate.weight"):
-            assert type(value) is torch.Tensor
-            assert value.untyped_storage().nbytes() == value.nbytes
-            continue
-        for weight in value[:3] if isinstance(value, Experts) else [value]:
+            assert weight.untyped_storage().nbytes() == weight.nbytes
+        else:
             assert isinstance(weight, QuantizedWeight)
             assert {part.untyped_storage().nbytes() for part in weight.stored.codes} == {size}
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
-def test_fused_float_experts_are_split(tmp_path, family):
-    model = tiny_model(family, layers=1)
+@pytest.mark.parametrize(
+    ("family", "mlp"), [("gpt_oss", "mlp"), ("granitemoe", "block_sparse_moe")]
+)
+def test_fused_float_experts_are_split(tmp_path, family, mlp):
+    model, name, is_odd = (
+        tiny_model(family, layers=1),
+        f"model.layers.0.{mlp}.experts",
+        mlp == "mlp",
+    )
     model.save_pretrained(tmp_path)
-    [(name, experts)] = [
-        item for item in read(tmp_path).tensors.items() if type(item[1]) is Experts
-    ]
-    module = model.get_submodule(name)
-    if family == "gpt_oss":
+    stacks = Stacks(8, 48, 64, is_odd, True, is_odd, is_odd)
+    experts, module = Folder(tmp_path).tensors().experts(name, stacks), model.get_submodule(name)
+    if is_odd:
         both, down = module.gate_up_proj.mT, module.down_proj.mT
         gate, up = both[:, ::2], both[:, 1::2]
     else:

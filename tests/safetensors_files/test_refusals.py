@@ -6,12 +6,17 @@ import torch
 from safetensors.torch import load_file
 from transformers.core_model_loading import Transpose, WeightConverter
 
-from numbakern.integrations.safetensors import names, read, recognises
-from numbakern.integrations.transformers import Int8Config
+import numbakern
+from numbakern.integrations.transformers import Int8Config, reading
+from numbakern.models.safetensors.schemes import recognises
 from tests.safetensors_files.publishers import publish
 from tests.tiny_models import edit_config, edit_tensors, tiny_model
 
 Q = "model.layers.0.self_attn.q_proj"
+
+
+def read(folder):
+    return numbakern.load(folder)[0]
 
 
 @pytest.fixture(scope="module")
@@ -95,19 +100,20 @@ def test_input_scales_and_draft_layers_are_skipped(original, folder):
     edit_config(folder, num_nextn_predict_layers=1)
     keys = [f"{Q}.input_scale", "model.layers.1.enorm.weight", "mtp.fc.weight"]
     edit_tensors(folder, {key: torch.ones(1) for key in keys})
-    assert read(folder).tensors.keys() == read(original).tensors.keys()
+    assert read(folder).state_dict().keys() == read(original).state_dict().keys()
 
 
 @pytest.mark.parametrize("shift", [0, 1])
 def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(folder, shift):
     embedding = load_file(folder / "model.safetensors")["model.embed_tokens.weight"]
     edit_tensors(folder, {"lm_head.weight": embedding + shift})
-    config, _, tensors = read(folder)
-    assert config.tie_word_embeddings == ("lm_head.weight" not in tensors) == (not shift)
+    model = read(folder)
+    is_tied = model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.config.tie_word_embeddings == is_tied == (not shift)
 
 
 def test_a_tensor_that_transformers_would_rearrange_is_refused(folder, monkeypatch):
     transposing = WeightConverter("embed_tokens.weight", "embed_tokens.weight", [Transpose()])
-    monkeypatch.setattr(names, "get_model_conversion_mapping", lambda model: [transposing])
+    monkeypatch.setattr(reading, "get_model_conversion_mapping", lambda model: [transposing])
     with pytest.raises(ValueError, match=r"embed_tokens\.weight must be rearranged"):
         read(folder)

@@ -197,7 +197,7 @@ def _take_in(step: Step, j: Pointer, row: int) -> int:
 def _share_out(step: Step, j: AttentionJob) -> tuple[int, int]:
     """Fill `j.shares`. Returns how many tasks attend, and how many merge."""
     tasks, merges, partials, row_width = 0, 0, j.partials, j.key_heads * j.group * j.width
-    for number in range(step.count):
+    for number in range(step.sequence_count):
         first_row, tokens, past, mask, states = step.sequences[number]
         shelf, splits = pointer(states + j.shelf, Shelf)[0], 1
         while splits < MAX_SPLITS and splits * j.split_tokens < min(past + tokens, j.window):
@@ -236,7 +236,7 @@ def attention(step_at: int, job_at: int) -> int:
         keep_failure(failure, _take_in(step, j, row))
     if failure[0]:
         return failure[0]
-    (tasks, merges), shares, count = _share_out(step, j[0]), j[0].shares, step.count
+    (tasks, merges), shares, count = _share_out(step, j[0]), j[0].shares, step.sequence_count
     for task in prange(tasks):
         share = shares + owner(pointer(shares, INT64), _SHARE_WORDS, count, task)
         run(share[0].kernel, share[0].job, task - share[0].first_task)

@@ -113,7 +113,7 @@ class Projections(NamedTuple):
     rows: int
     batches: Table
     layers: Table  # each a `Projection`
-    count: int
+    layer_count: int
 
 
 @inline
@@ -148,7 +148,7 @@ class Adapters(NamedTuple):
     x: Floats
     batches: Table
     terms: Table  # each an `Adapter`
-    count: int
+    term_count: int
 
 
 @inline

@@ -14,6 +14,7 @@ from ...runtime.tensors import check, is_plain
 from .. import native
 from ..native import Path, State, Unsupported, Watch
 from ..native.live import Live
+from ..native.watch import Entry
 from . import code
 from .describe import describe, own_classes
 from .trial import try_out
@@ -51,7 +52,7 @@ def _first_position(positions: Tensor, mask: Tensor) -> int:
     return start
 
 
-def _run(model: Any, decoder: Decoder, ids: Tensor, positions: Tensor) -> Tensor:
+def _run(model: Any, decoder: Decoder, ids: Any, positions: Any) -> Tensor:
     cache, room = decoder.new_cache(len(ids)), model.causal_mask.shape[-1]
     cache.length = _first_position(positions, model.causal_mask)
     pairs: Any = zip(model.layers, cache.states, strict=True)
@@ -60,7 +61,8 @@ def _run(model: Any, decoder: Decoder, ids: Tensor, positions: Tensor) -> Tensor
 
 
 def _find_path(model: Any) -> Path:
-    live, entries = Live(), []
+    live = Live()
+    entries: list[Entry] = []
     try:
         entries, numbers = code.reached(own_classes(model))
         if unknown := [number for number in numbers if number not in code.AXES]:
@@ -90,7 +92,8 @@ def _check_inputs(model: Any, ids: Any, positions: Any) -> None:
 def _forward(model: Any, state: State, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) != 2:
         raise Unsupported("it takes two arguments")
-    ids, positions = *args, *map(kwargs.get, _ARGUMENTS[len(args) :])
+    given = kwargs | dict(zip(_ARGUMENTS, args, strict=False))
+    ids, positions = map(given.get, _ARGUMENTS)
     _check_inputs(model, ids, positions)
     decoder = state.decoder(model)
     try:

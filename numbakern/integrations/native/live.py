@@ -24,7 +24,7 @@ class Live(Named):
     def add(self, name: str, module: nn.Module) -> None:
         """Its own parameters and buffers, and any tensor that has taken the place of one."""
         own = {key: value for key, value in vars(module).items() if isinstance(value, Tensor)}
-        own |= nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
+        own |= module.named_parameters(recurse=False, remove_duplicate=False)
         own |= module.named_buffers(recurse=False, remove_duplicate=False)
         for key, tensor in own.items():
             if tensor.is_meta and hasattr(module, "int8"):  # only the shape of float experts
@@ -39,11 +39,11 @@ class Live(Named):
                 self.sources.append(tensor)
 
     def add_experts(self, name: str, held: Int8Experts) -> None:
-        w1, w2, w3 = (
+        weights: Any = (
             weight if weight is None else weight.replace(activation_dtype=held.activation_dtype)
             for weight in (getattr(held, key) for key in held.weight_names)
         )
-        self.left[name] = Experts(w1, w2, w3, None, None, None, *held.tensors()[6:])
+        self.left[name] = Experts._make((*weights, None, None, None, *held.tensors()[6:]))
         self._shards[name] = held.shard
 
     def dtype(self, *names: str) -> torch.dtype:

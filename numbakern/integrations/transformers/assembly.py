@@ -28,7 +28,8 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     except Exception as error:  # a bad field raises whatever its first use does
         raise ValueError(f"transformers cannot build a language model of it: {error}") from error
     _compat.widen_what_needs_float32(model, dtype)
-    _compat.compute_buffers(model)
+    with torch.device("cpu"):
+        _compat.compute_buffers(model)
     return model.eval()
 
 

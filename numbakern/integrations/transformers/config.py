@@ -7,9 +7,11 @@ import torch
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import MetalConfig
 
+from ...models.safetensors.saved import check_version
+from ...models.safetensors.schemes import METHOD
 from ...quantized.weights import is_int8
 
-METHOD, FORMAT_VERSION = "numbakern", 2
+__all__ = ["METHOD", "Int8Config", "already_quantised", "method_of"]
 
 
 # transformers asks only a fixed list of classes for their loading attributes. This is one that it
@@ -68,11 +70,7 @@ class Int8Config(MetalConfig):
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         values = dict(config_dict)
-        if (version := values.pop("format_version", 1)) not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"the checkpoint has format {version!r}, but this numbakern reads up to "
-                f"{FORMAT_VERSION}; upgrade numbakern"
-            )
+        check_version(version := values.pop("format_version", 1))
         values.pop("quant_method", None)
         if values.get("activation_dtype") in ("int8", "int16"):
             values["activation_dtype"] = getattr(torch, values["activation_dtype"])

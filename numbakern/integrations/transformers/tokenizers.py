@@ -10,23 +10,22 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ...models.tokenizer import Tokenizer, check_unicode
 
-# Beside a Qwen's config, `AutoTokenizer` takes Qwen's class whatever class was saved, and that
-# class builds Qwen's normaliser and splitting around the saved vocabulary. In tokenizer_config.json,
-# this makes any class take tokenizer.json whole. It lets no code run: only the argument that a
-# caller gives to `AutoTokenizer` does.
+# Beside a Qwen's config, `AutoTokenizer` takes Qwen's class whatever class was saved, which builds
+# Qwen's normaliser and splitting around the saved vocabulary. In tokenizer_config.json, this makes
+# any class take tokenizer.json whole. It lets no code run: only a caller's own argument does.
 AS_SAVED = {"trust_remote_code": True}
 
 
 def for_transformers(ours: Tokenizer, context: int | None = None) -> PreTrainedTokenizerFast:
-    ends = ours.backend.encode("").tokens
+    is_added = ours.backend.encode("x").special_tokens_mask or [0]
     return PreTrainedTokenizerFast(
         tokenizer_object=ours.backend,
         chat_template=ours.templates,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         model_max_length=context,
-        add_bos_token="bos" in ends,
-        add_eos_token="eos" in ends,
+        add_bos_token=bool(is_added[0]),
+        add_eos_token=bool(is_added[-1]),
         **ours.roles,
         **AS_SAVED,
     )

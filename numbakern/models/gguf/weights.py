@@ -64,7 +64,7 @@ class FileTensors(Tensors):
         else:
             format, codes = _FALLBACK, [*map(_converted, parts)]
             self._converted[kind] = self._converted.get(kind, 0) + sum(c.nbytes for c in codes)
-        return QuantizedWeight(format.name, codes, **orders)  # type: ignore[arg-type]
+        return QuantizedWeight(format.name, codes, **orders)
 
     def _name(self, parameter: str) -> str:
         if (name := self._conversion.name_in_file(parameter)) is None:

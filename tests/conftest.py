@@ -41,3 +41,16 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def native_calls(monkeypatch):
+    from numbakern import decoder
+
+    calls, real = [], decoder.Decoder.__call__
+    monkeypatch.setattr(
+        decoder.Decoder,
+        "__call__",
+        lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs),
+    )
+    return calls

@@ -6,6 +6,7 @@ To make an unusual or a bad file, change what `converted(original(family))` retu
 The conversion here shares nothing with numbakern: names come from the `gguf` package.
 """
 
+import copy
 import io
 import json
 import re
@@ -25,6 +26,7 @@ import numbakern
 from numbakern.integrations.transformers.tokenizers import for_transformers
 from numbakern.models.gguf import tokenizer, vocabulary
 from numbakern.models.gguf.container import open_container
+from tests.tiny_families import NEWER
 from tests.tiny_models import outputs, randomised
 
 ARCHITECTURES = {
@@ -111,23 +113,31 @@ def original(family, wide=False, **changes):
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
-    usual = AutoConfig.for_model(family)
+    usual = AutoConfig.for_model(family.partition("+")[0])
     values = {name: size for name, size in sizes.items() if name in usual.to_dict()}
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     values |= {
         "mistral": {"sliding_window": None},
         "qwen3_moe": {"norm_topk_prob": True, "head_dim": head},
-        "qwen3_5_moe_text": {"layer_types": ["linear_attention", "full_attention"]},
         "granitemoe": {"tie_word_embeddings": True},
         "gpt_oss": {"sliding_window": 5, "rope_parameters": yarn | {"truncate": False}},
     }.get(family, {})
-    model = randomised(type(usual)(**values | changes))
+    if "kv_lora_rank" in usual.to_dict():
+        values.pop("head_dim", None)
+    model = randomised(type(usual)(**copy.deepcopy(values | NEWER.get(family, {}) | changes)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.dim() == 1:  # so that one norm cannot pass for another
+            if name.endswith("A_log"):  # or a head would forget all at once
+                parameter.uniform_(-3, 0)
+            elif parameter.dim() == 1:  # so that one norm cannot pass for another
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
-            elif "conv1d" not in name:
+            elif parameter.shape[1] == 1:  # a convolution
+                parameter.normal_(std=0.5)
+            else:
                 parameter.normal_(std=hidden**-0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "_bias")):
+                buffer.add_(torch.randn_like(buffer), alpha=0.2)
     return model
 
 
@@ -327,7 +337,8 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
         kind = gguf.GGUFValueType.get_type(value)
         if type(value) is int and value >= 0:  # llama.cpp wants its counts unsigned
             kind = gguf.GGUFValueType.UINT32 if value < 2**32 else gguf.GGUFValueType.UINT64
-        writer.add_key_value(key, value, kind)
+        is_wide = type(value) is list and any(type(n) is int and n >= 2**31 for n in value)
+        writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
     for name, tensor in contents.tensors.items():
         is_small = tensor.dim() == 1 or re.search("bias|gate_inp|conv1d", name)
         type_name = "F32" if is_small else types(name) if callable(types) else types

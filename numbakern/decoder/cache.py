@@ -59,6 +59,8 @@ class Cache:
         self.is_overwritten = any(state.is_overwritten for state in states)
         self.needs_saving = any(state.needs_saving for state in states)
         self.is_torn = False  # whether a step that overwrites has been interrupted
+        # Only for rotary positions that depend on the length: which it has, and what to read again.
+        self.is_long, self.ids = False, np.empty((batch, 0), np.int64)
         self._saved: dict[int, list[tuple[Tensor, ...]]] = {}  # by length
         self._table: np.ndarray | None = None
 

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..quantized.stored import check_rows
 from ..quantized.tensor import QuantizedWeight
 from ..runtime.tensors import FLOAT_DTYPES
 from .blocks.linear import Linear, look_up, project
-from .blocks.norm import Norm, Stream
+from .blocks.ngrams import NGrams
+from .blocks.norm import Norm, NormJob, Stream, norm_kernel
 from .blocks.rotary import Rotary, Turns
+from .blocks.streams import Mixer, StreamsBlock
 from .cache import State
+from .kernels.elements import apply, capped
 from .planning import Logits, Planner, Room
 from .reference import Context
 
@@ -33,14 +37,18 @@ class Body(Protocol):
 
 
 class Block(NamedTuple):
-    """x += gain * body(norm(x))"""
+    """x = (x + gain * body(norm(x))) * scale"""
 
-    norm: Norm
+    norm: Norm | None
     body: Body
     gain: float = 1.0
+    scale: Tensor | None = None  # [1]
 
     def check(self, name: str, model: "Description") -> None:
-        self.norm.check(f"{name}.norm", model.dim)
+        if self.norm:
+            self.norm.check(f"{name}.norm", model.dim)
+        if self.scale is not None:
+            check_rows(f"{name}.scale", self.scale, FLOAT_DTYPES, (1,))
         if not hasattr(self.body, "plan"):
             raise TypeError(
                 f"{name}.body is a {type(self.body).__name__}; give a record of numbakern.decoder, "
@@ -52,18 +60,24 @@ class Block(NamedTuple):
         return self.body.states(model, batch, dtype)
 
     def plan(self, planner: Planner, model: "Description", stream: Stream) -> Stream:
-        self.norm.plan_after_sum(planner, stream, planner.rows)
-        self.body.plan(planner, model, stream.normed, stream.change)
-        return stream._replace(kept=stream.total, gain=self.gain)
+        if self.norm:
+            self.norm.plan_after_sum(planner, stream, planner.rows)
+        else:
+            planner.each(
+                norm_kernel, stream.summed(NormJob(stream.total, 0, model.dim)), planner.rows
+            )
+        self.body.plan(planner, model, stream.normed if self.norm else stream.total, stream.change)
+        return stream._replace(kept=stream.total, gain=self.gain, scale=self.scale)
 
     def reference(self, x: Tensor, context: Context) -> Tensor:
-        return x + self.gain * self.body.reference(self.norm.reference(x), context)
+        x = x + self.gain * self.body.reference(self.norm.reference(x) if self.norm else x, context)
+        return x if self.scale is None else x * self.scale
 
 
 class Description(NamedTuple):
     embedding: Tensor  # [vocabulary, D]
-    blocks: tuple[Block, ...]
-    norm: Norm
+    blocks: tuple[Block | StreamsBlock | NGrams, ...]
+    norm: Norm | Mixer
     head: Linear
     frequencies: Tensor | Turns  # of the rotary positions, in radians: [half a head's width]
     rotary_gain: float = 1.0  # on their sines and cosines
@@ -72,14 +86,22 @@ class Description(NamedTuple):
     dtype: torch.dtype = torch.float32  # of the logits. With 16 bits, int8 weights meet int16.
     rotates_neighbours: bool = False  # channel 2i turns with 2i + 1, not i with i + half a head
     cache_dtype: torch.dtype | None = None  # of keys and values, if not `dtype`
+    long_frequencies: Tensor | None = None  # for a whole sequence, once it is longer than
+    long_after: int = 0  # so many tokens
+    logit_cap: float | None = None  # which they approach by a tanh
 
     @property
     def dim(self) -> int:
         return self.embedding.shape[1]
 
     @property
+    def streams(self) -> int:
+        return self.norm.streams if isinstance(self.norm, Mixer) else 1
+
+    @property
     def rotary(self) -> Rotary:
-        return Rotary(self.frequencies, self.rotary_gain, self.rotates_neighbours)
+        long = self.long_frequencies, self.long_after
+        return Rotary(self.frequencies, self.rotary_gain, self.rotates_neighbours, *long)
 
     def check(self) -> None:
         Linear(self.embedding).check("embedding", None, None, may_reorder=False)
@@ -88,7 +110,14 @@ class Description(NamedTuple):
             raise ValueError(f"dtype is {self.dtype}; use one of {FLOAT_DTYPES}")
         for number, block in enumerate(self.blocks):
             block.check(f"blocks[{number}]", self)
-        self.norm.check("norm", self.dim)
+        if isinstance(self.norm, Mixer):
+            self.norm.check("norm", self.dim, self.streams)
+        else:
+            self.norm.check("norm", self.dim)
+        if self.logit_cap is not None and not self.logit_cap > 0:
+            raise ValueError(f"logit_cap is {self.logit_cap!r}; use a positive number, or None")
+        if any(isinstance(block, Block) == isinstance(self.norm, Mixer) for block in self.blocks):
+            raise ValueError("a Mixer as the norm goes with StreamsBlocks, and a Norm with Blocks")
         self.head.check("head", None, self.dim, may_reorder=False)
         if self.head.bias is not None and self.logit_gain != 1:
             raise ValueError("a head with a bias cannot have a logit_gain; multiply both by it")
@@ -97,15 +126,23 @@ class Description(NamedTuple):
         return [state for block in self.blocks for state in block.states(self, batch, dtype)]
 
     def plan(self, planner: Planner) -> None:
-        total, normed, change = (planner.room(self.dim) for _ in range(3))
-        stream = Stream(total, kept=0, change=change, gain=self.embedding_gain, normed=normed)
-        look_up(planner, self.embedding, planner.ids, change)
+        stream = Stream(
+            total=planner.room(self.streams * self.dim),
+            kept=0,
+            change=planner.room(self.dim),
+            gain=self.embedding_gain,
+            normed=planner.room(self.dim),
+            shares=planner.room(self.streams),
+        )
+        look_up(planner, self.embedding, planner.ids, stream.change, planner.rows)
         for block in self.blocks:
             with planner.block():
                 stream = block.plan(planner, self, stream)
         if kept := planner.shape.kept:
             self.norm.plan_after_sum(planner, stream, kept, planner.kept, self.logit_gain)
-            project(planner, normed, [self.head], [Logits()], kept)
+            project(planner, stream.normed, [self.head], [Logits()], kept)
+            if self.logit_cap:
+                apply(planner, capped, Logits(), Logits(), kept * self.head.width, self.logit_cap)
 
 
 def tensors_in(part: Any) -> Iterator[Tensor]:

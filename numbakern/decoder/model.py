@@ -28,6 +28,7 @@ class Feed(NamedTuple):
     ids: Any  # a list, an array or a tensor: [T], or [B, T] for a cache of a batch
     cache: Cache
     keep: int = 1  # how many of the last of them get logits
+    ahead: int = 0  # how many more are known to follow, as in a prompt that comes in chunks
 
 
 class _Part(NamedTuple):
@@ -81,18 +82,31 @@ class Decoder:
         """Add each feed's tokens to its cache, all in one pass over the weights, with no padding.
 
         Returns the logits that the feeds keep, in order: [all kept tokens, vocabulary]. Memory
-        grows with the tokens, so give a long prompt in steps of about 512.
+        grows with the tokens, so give a long prompt in steps of about 512. A sequence that comes to
+        need the model's `long_frequencies` is read again with them.
         """
         if len({id(feed.cache) for feed in feeds}) != len(feeds) or not feeds:
             raise ValueError("feeds must have a cache each, and there must be at least one")
         parts = []
-        for ids, cache, keep in feeds:
+        for ids, cache, keep, _ in feeds:
             if (ids := np.atleast_2d(ids)).dtype.kind != "i" or ids.ndim != 2 or not ids.size:
                 raise ValueError(f"ids are {ids.dtype} {list(ids.shape)}; give some integers")
             if not (isinstance(keep, int) and 0 <= keep <= ids.shape[1]):
                 raise ValueError(f"keep is {keep!r}, but there are {ids.shape[1]} tokens")
             parts.append(self._part(ids.astype(np.int64), cache, keep, None, None))
+        if self.description.long_frequencies is not None:
+            for part, feed in zip(parts, feeds, strict=True):
+                self._turn_for(part.cache, part.cache.length + part.ids.shape[1] + feed.ahead)
         return self._step(parts)
+
+    def _turn_for(self, cache: Cache, length: int) -> None:
+        """Read its tokens again, if a sequence so long has other frequencies than they had."""
+        if (is_long := length > self.description.long_after) != cache.is_long:
+            ids = cache.ids[:, : cache.length]
+            cache.crop(0)
+            cache.is_long = is_long
+            for start in range(0, ids.shape[1], CHUNK_ROWS):
+                self._step([self._part(ids[:, start : start + CHUNK_ROWS], cache, 0, None, None)])
 
     def __call__(
         self,
@@ -110,6 +124,7 @@ class Decoder:
             mask: [B, length + T], for the cache's tokens too. Nothing sees a token that has 0.
             keep: None for all T.
 
+        As in transformers, the largest position decides on `long_frequencies`, for these ids only.
         An id outside the vocabulary raises IndexError. Bad input leaves the cache as it was.
         """
         check("ids", ids, _INTEGERS)
@@ -121,6 +136,8 @@ class Decoder:
             raise ValueError(f"keep is {keep!r}; use a positive integer, or None for all tokens")
         (batch, tokens), cache = ids.shape, cache or self.new_cache(len(ids))
         whole = self._part(_array(ids), cache, min(keep or tokens, tokens), positions, mask)
+        if self.description.long_frequencies is not None:
+            cache.is_long = int(whole.positions.max()) >= self.description.long_after
         size, pieces = max(CHUNK_ROWS // batch, 1), []
         if tokens > size:
             cache.reserve(tokens)
@@ -160,23 +177,28 @@ class Decoder:
                     past=cache.length,
                     mask=0 if mask is None else mask[row].ctypes.data,
                     states=states[row].ctypes.data,
+                    is_long=cache.is_long,
                 )
                 sequences += sequence
                 caches.append(cache)
                 rows += tokens
                 kept += range(rows - keep, rows)
-        key, plan = self._take_plan(Shape(rows, len(caches), len(kept)))
+        has_mask = any(part.mask is not None for part in parts)
+        key, plan = self._take_plan(Shape(rows, len(caches), len(kept), has_mask))
         inputs = (
             np.concatenate([part.ids.ravel() for part in parts]),
             np.concatenate([part.positions.ravel() for part in parts]),
             np.array(kept, np.int64),
+            np.array(sequences, np.int64),
         )
         logits = torch.empty(len(kept), self.vocabulary, dtype=self.description.dtype, device="cpu")
         scratch = borrow(plan.scratch_bytes)
         for part in parts:
             part.cache.is_torn = part.cache.is_overwritten
-        plan.run(inputs, np.array(sequences, np.int64), caches, scratch, logits.data_ptr())
+        plan.run(inputs, caches, scratch, logits.data_ptr())
         for part in parts:
+            if self.description.long_frequencies is not None:
+                part.cache.ids = np.hstack([part.cache.ids[:, : part.cache.length], part.ids])
             part.cache.length += part.ids.shape[1]
             part.cache.is_torn = False
         give_back(scratch)

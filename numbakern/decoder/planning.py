@@ -10,8 +10,9 @@ import torch
 from ..codegen import FLOAT32, Kernel, Table, Typed, View, entry_of, packer, table
 from ..codegen.records import words_in
 from ..runtime.scratch import bytes_of, new_arena, take
+from ..runtime.tensors import FORMATS
 from .cache import Cache
-from .step import Call, decode
+from .step import SEQUENCE_WORDS, Call, Sequences, decode
 
 
 class Room(int):
@@ -19,10 +20,6 @@ class Room(int):
 
     def __add__(self, size: int) -> "Room":
         return type(self)(int(self) + size)
-
-    @property
-    def floats(self) -> Typed:
-        return Typed(self, FLOAT32)
 
 
 class Logits(Room):
@@ -35,6 +32,7 @@ class Shape(NamedTuple):
     rows: int
     sequences: int
     kept: int  # how many rows get logits
+    has_mask: bool
 
 
 class Stop(NamedTuple):
@@ -55,6 +53,10 @@ class Planner:
         self.tables: list[tuple[Table, list[Any], Any]] = []  # with their words, and their records
         # Python fills these with int64. The last has the numbers of the rows that get logits.
         self.ids, self.positions, self.kept = (self.room(2) for _ in range(3))
+        self.sequences = Sequences(
+            self.bytes(8 * SEQUENCE_WORDS * shape.sequences), shape.sequences
+        )
+        self.left: dict[int, Any] = {}  # what blocks have left for later ones, by their ids
         self._shared: dict[Hashable, Room] = {}
         self._floor = self._states = self._state_words = 0
 
@@ -65,6 +67,9 @@ class Planner:
     def bytes(self, size: int) -> Room:
         return Room(take(self.arena, size))
 
+    def floats(self, place: Room) -> Typed:
+        return Typed(place, FORMATS[self.dtype] if isinstance(place, Logits) else FLOAT32)
+
     @contextmanager
     def block(self) -> Iterator[None]:
         self._floor = self.arena[0]
@@ -72,9 +77,8 @@ class Planner:
         self.arena[0] = self._floor
 
     def shared(self, key: Hashable, width: int, fill: Callable[[Room], None]) -> Room:
-        """Room that the first block to ask for it fills, before it takes any other."""
+        """Room that the first block to ask for it fills, and that lasts for the whole step."""
         if key not in self._shared:
-            assert self.arena[0] == self._floor
             self._shared[key], self._floor = self.room(width), self.arena[0]
             fill(self._shared[key])
         return self._shared[key]
@@ -136,19 +140,19 @@ class Plan:
 
     def run(
         self,
-        inputs: tuple[Table, Table, Table],
-        sequences: Table,
+        inputs: tuple[Table, Table, Table, Table],
         caches: list[Cache],
         scratch: View,
         logits: int,
     ) -> None:
-        """`inputs` are the ids, the positions and the kept rows. `caches` has each sequence's."""
+        """`inputs` are the ids, positions, kept rows and sequences, and `caches` the last ones'."""
         planner, first = self._planner, 0
         self._rooms.move_to(scratch.ctypes.data)
         self._logits.move_to(logits)
-        for at, values in zip((planner.ids, planner.positions, planner.kept), inputs, strict=True):
+        places = planner.ids, planner.positions, planner.kept, planner.sequences.each
+        for at, values in zip(places, inputs, strict=True):
             scratch[at : at + values.nbytes] = values.view(np.int8)
-        while stopped := decode(self._calls, first, self._work, sequences, scratch):
+        while stopped := decode(self._calls, first, self._work, scratch):
             result, number = divmod(stopped, len(planner.calls))
             handle, first = planner.stops[number]
             handle(scratch, caches[result - 1])

@@ -4,7 +4,7 @@ Each record has its own formula, in the method `reference`. It computes in the d
 In float64, weights are expanded and nothing is rounded.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Context(NamedTuple):
     ids: Tensor  # [B, T]
     positions: Tensor  # [B, T]
     mask: Tensor  # bool [B, T]
+    left: dict[int, Any]  # what blocks have left for later ones, by their ids
 
 
 def logits(
@@ -31,6 +32,8 @@ def logits(
     dtype: torch.dtype = torch.float64,
 ) -> Tensor:
     x = functional.embedding(ids, model.embedding).to(dtype) * model.embedding_gain  # [B, T, D]
+    x, context = x.repeat(1, 1, model.streams), Context(model, ids, positions, mask, {})
     for block in model.blocks:
-        x = block.reference(x, Context(model, ids, positions, mask))
-    return model.head.reference(model.norm.reference(x)) * model.logit_gain
+        x = block.reference(x, context)
+    x = model.head.reference(model.norm.reference(x)) * model.logit_gain
+    return (x / model.logit_cap).tanh() * model.logit_cap if model.logit_cap else x

@@ -21,6 +21,7 @@ from ..codegen import (
     View,
     address_of,
     call_at,
+    exists,
     hold_team,
     inline,
     pointer,
@@ -37,12 +38,16 @@ class Sequence(NamedTuple):
     past: int  # how many tokens its state has seen
     mask: Bytes  # [past + tokens]: 0 for a token that nothing sees. It may be null.
     states: Integers  # the records of all its blocks' states, end to end
+    is_long: bool  # for rotary positions that depend on the length
+
+
+class Sequences(NamedTuple):
+    each: Annotated[Any, Sequence]
+    size: int
 
 
 class Step(NamedTuple):
     scratch: View
-    sequences: Annotated[Any, Sequence]
-    sequence_count: int
 
 
 class Call(NamedTuple):
@@ -57,7 +62,7 @@ class Call(NamedTuple):
     tasks: int
 
 
-_SEQUENCE_WORDS, _CALL_WORDS = words_in(Sequence), words_in(Call)
+SEQUENCE_WORDS, _CALL_WORDS = words_in(Sequence), words_in(Call)
 
 
 @inline
@@ -71,17 +76,23 @@ def owner(starts: Pointer, stride: int, count: int, number: int) -> int:
 
 
 @inline
-def sequence_of(step: Step, row: int) -> int:
-    return owner(pointer(step.sequences, INT64), _SEQUENCE_WORDS, step.sequence_count, row)
+def sequence_of(sequences: Sequences, row: int) -> int:
+    return owner(pointer(sequences.each, INT64), SEQUENCE_WORDS, sequences.size, row)
+
+
+@inline
+def is_hidden(sequence: Sequence, token: int) -> bool:
+    """Whether the mask hides this one of its new tokens."""
+    return exists(sequence.mask) and sequence.mask[sequence.past + token] == 0
 
 
 @threaded
 @njit(parallel=True, fastmath=True, nogil=True)
-def decode(calls: Table, first: int, work: int, sequences: Table, scratch: View) -> int:
+def decode(calls: Table, first: int, work: int, scratch: View) -> int:
     """Returns 0, or for a call that has stopped it: its result * the number of calls + its own."""
     hold_team(work)
     step, count = stack(Step, 1), len(calls) // _CALL_WORDS
-    step[0] = Step(scratch, records_in(sequences, Sequence), len(sequences) // _SEQUENCE_WORDS)
+    step[0] = Step(scratch)
     for number in range(first, count):
         function, job, tasks = records_in(calls, Call)[number]
         for task in prange(tasks):

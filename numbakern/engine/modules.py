@@ -159,7 +159,7 @@ class Modules:
 
     def step(self, feeds: list[Feed]) -> Tensor:
         logits = []
-        for ids, cache, keep in feeds:
+        for ids, cache, keep, _ in feeds:
             sequence: Any = cache
             logits += [self._logits(ids, sequence)] if keep else []
             sequence.tokens += ids

@@ -97,7 +97,9 @@ class Scheduler:
                 for length in cache.saved[1:-MAX_SAVED]:
                     cache.drop(length)
             stop = min([stop, *(mark for mark in sequence.request.marks if mark > cache.length)])
-        return Feed(tokens[cache.length : stop], cache, keep=int(stop == len(tokens)))
+        return Feed(
+            tokens[cache.length : stop], cache, int(stop == len(tokens)), len(tokens) - stop
+        )
 
     def step(self) -> None:
         """One pass over the weights: a token of every answer, and some of the oldest prompts."""

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..runtime.tensors import FLOAT_DTYPES
-from .families import FAMILIES, family_of
+from .families import FAMILIES, family_of, unused
 from .family import Family
 from .gguf.metadata import Metadata
-from .safetensors import files, names, saved, schemes
+from .safetensors import files, names, saved, schemes, towers
 from .safetensors.matrices import Source
 from .safetensors.weights import FolderTensors
 from .tensors import Named, Tensors, Unsupported
@@ -63,7 +63,7 @@ class GGUFFile:
     def tensors(self) -> Tensors:
         from .gguf.weights import FileTensors
 
-        return FileTensors(self._file, self._conversion, self.config)
+        return FileTensors(self._file, self._conversion, self.config, unused(self.config))
 
     def tokenizer(self) -> "Tokenizer":
         from .gguf.tokenizer import read_tokenizer
@@ -77,7 +77,8 @@ class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         files.check_settings(self.path)
-        self.config = files.read_json(self.path / "config.json")
+        self._whole = files.read_json(self.path / "config.json")
+        self.config = towers.text_config(self._whole) or self._whole
         self.is_ours = schemes.is_ours(self.config)
         self.is_float = not self.is_ours and not schemes.recognises(self.config)
         self.activation_dtype = saved.read_options(self.config) if self.is_ours else None
@@ -86,7 +87,7 @@ class Folder:
     def generation(self) -> dict[str, Any]:
         if (path := self.path / "generation_config.json").is_file():
             return files.read_json(path)
-        return {"eos_token_id": self.config.get("eos_token_id")}
+        return {"eos_token_id": self._whole.get("eos_token_id") or self.config.get("eos_token_id")}
 
     @cached_property
     def _mapped(self) -> dict[str, torch.Tensor]:
@@ -104,15 +105,17 @@ class Folder:
 
     def tensors(self) -> Tensors:
         family, _ = family_of(self.config)
-        if self.is_ours:
-            return Named(saved.gathered(self._mapped))
+        idle = unused(self.config)
 
-        def rename(name: str) -> str:
-            for old, new in family.renames.items():
-                name = name.replace(old, new)
-            return name
+        def rename(key: str) -> str | None:
+            name = towers.text_name(key, has_towers=self.config is not self._whole)
+            for old, new in () if self.is_ours else family.renames.items():
+                name = name and name.replace(old, new)
+            return None if name and name.startswith(idle) else name
 
         found = names.renamed(self._mapped, rename, names.draft_layers(self.config))
+        if self.is_ours:
+            return Named(saved.gathered(found))
         return FolderTensors(Source(found, schemes.read_scheme(self.config)))
 
     def tokenizer(self) -> "Tokenizer":

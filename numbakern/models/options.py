@@ -17,9 +17,10 @@ from ..runtime.tensors import FLOAT_DTYPES
 from .adapter import Adapter
 from .checkpoint import Folder, GGUFFile
 from .parts import EMBEDDING, HEAD
-from .tensors import Shape, Stacks, Tensors
+from .tensors import TABLES, Shape, Stacks, Tensors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_WIDE = ("e_score_correction_bias", "expert_bias")  # in 16 bits, they would choose other experts
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -100,7 +101,15 @@ class Loaded(Tensors):
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         self._names.append(name)
-        return self._tensors.floats(name, shape).to(self.dtype)
+        return self._tensors.floats(name, shape).to(
+            torch.float32 if name.endswith(_WIDE) else self.dtype
+        )
+
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        return self._tensors.integers(name, shape)
+
+    def pieces(self, name: str, shape: Shape) -> list[Tensor]:
+        return [self._weight(name, piece, False) for piece in self._tensors.pieces(name, shape)]
 
     def matrix(self, name: str, shape: Shape) -> Tensor:
         ends, is_tied = (
@@ -110,7 +119,7 @@ class Loaded(Tensors):
         if is_tied and name in ends:
             is_rounded = self._is_rounded(*ends)
         else:
-            is_rounded = self._is_rounded(name) and name != EMBEDDING
+            is_rounded = self._is_rounded(name) and not name.endswith((EMBEDDING, *TABLES))
         return self._weight(
             name, self._tensors.matrix(name, shape), is_rounded and self._options.linears
         )

@@ -9,10 +9,12 @@ from torch import Tensor
 from ..decoder import (
     Attention,
     Block,
+    Convolution,
     Description,
     FeedForward,
     Linear,
     LowRank,
+    Mixer,
     Mixture,
     Norm,
     Rotary,
@@ -21,6 +23,7 @@ from ..decoder.description import Body
 from ..quantized.formats.record import Apart
 from ..quantized.tensor import QuantizedWeight
 from . import rotary
+from .cuts import Cut, rows_in
 from .settings import Settings
 from .tensors import Stacks, Tensors, Unsupported
 
@@ -51,6 +54,7 @@ def _has_half_cache(model: Description) -> bool:
 class Parts:
     def __init__(self, settings: Settings, tensors: Tensors, dtype: torch.dtype) -> None:
         self.s, self.tensors, self.dtype, self.dim = settings, tensors, dtype, settings.hidden_size
+        self.norm_offset = 0.0  # which a family sets, if its norms' weights start from zero
 
     @property
     def activation(self) -> str:
@@ -67,15 +71,36 @@ class Parts:
             self.s.sliding_window if (kind == "sliding_attention" if kind else is_usual) else None
         )
 
-    def norm(self, name: str, width: int | None = None) -> Norm:
-        return Norm(
-            self.tensors.floats(f"{name}.weight", (width or self.dim,)), self.s.rms_norm_eps
-        )
+    def norm(self, name: str, width: int | None = None, **fields: Any) -> Norm:
+        weight = self.tensors.floats(f"{name}.weight", (width or self.dim,))
+        return Norm(weight, self.s.rms_norm_eps, self.norm_offset)._replace(**fields)
+
+    def scalar(self, name: str, usual: float) -> float:
+        """A gain that transformers rounds to the model's dtype, and that a live one may hold."""
+        is_held = self.tensors.has(name)
+        value = self.tensors.floats(name, ()) if is_held else torch.tensor(usual, device="cpu")
+        return float(value.to(self.dtype))
 
     def linear(self, name: str, rows: int, channels: int, has_bias: bool = False) -> Linear:
         weight = self.tensors.matrix(f"{name}.weight", (rows, channels))
         bias = self.tensors.floats(f"{name}.bias", (rows,)) if has_bias else None
         return Linear(weight, bias, self.tensors.term(name, (rows, channels)))
+
+    def fused(self, name: str, cuts: Sequence[Cut], has_bias: bool = False) -> list[Linear]:
+        """The parts of a layer that reads the stream, which each have some of its rows."""
+        shape = sum(len(span) for cut in cuts for span in cut), self.dim
+        if not (pieces := self.tensors.pieces(f"{name}.weight", shape)):
+            whole = self.linear(name, *shape, has_bias)
+            return [whole._replace(rows=cut) for cut in cuts]
+        term = self.tensors.term(name, shape)
+        terms = (term and LowRank(term.a, _dense(term.b[:, rows_in(cut)])) for cut in cuts)
+        return [Linear(piece, None, own) for piece, own in zip(pieces, terms, strict=True)]
+
+    def convolution(
+        self, name: str, channels: int, taps: int, has_bias: bool = False
+    ) -> Convolution:
+        bias = self.tensors.floats(f"{name}.bias", (channels,)) if has_bias else None
+        return Convolution(self.tensors.floats(f"{name}.weight", (channels, 1, taps)), bias)
 
     def router(self, name: str, rows: int, has_bias: bool = False) -> Linear:
         """It stays in float, and is so small that an adapter is added to a copy."""
@@ -95,6 +120,7 @@ class Parts:
             key=self.linear(f"{name}.k_proj", keys, self.dim, has_bias),
             value=self.linear(f"{name}.v_proj", keys, self.dim, has_bias),
             out=self.linear(f"{name}.o_proj", self.dim, queries, out_has_bias),
+            head_width=self.s.head_dim,
             **fields,
         )
 
@@ -143,19 +169,25 @@ class Parts:
             Block(self.norm(f"{name}.post_attention_layernorm"), second, gain),
         ]
 
-    def rotary(self) -> Rotary:
+    def rotary(self, parameters: Any = None, width: int = 0, buffer: str = "inv_freq") -> Rotary:
         """A live model has its frequencies at hand, and may have rounded them."""
-        found = rotary.rotary(rotary.parameters_of(self.s), self.s.head_dim, self.s)
-        if self.tensors.has(name := "model.rotary_emb.inv_freq"):
-            return found._replace(frequencies=self.tensors.floats(name, (found.pairs,)))
-        return found
+        parameters = parameters or rotary.parameters_of(self.s)
+        found = rotary.rotary(parameters, width or self.s.head_dim, self.s)
+        if not self.tensors.has(name := f"model.rotary_emb.{buffer}"):
+            return found
+        held = self.tensors.floats(name, (found.pairs,))  # the short or the long ones, as last used
+        return found._replace(frequencies=held) if found.long is None else found
 
     def model(
-        self, layer: Callable[["Parts", str, int], Sequence[Block]], **fields: Any
+        self,
+        layer: Callable[["Parts", str, int], Sequence[Any]],
+        turning: Rotary | None = None,
+        norm: Norm | Mixer | None = None,
+        **fields: Any,
     ) -> Description:
         """`layer(parts, name, number)` gives each layer's blocks."""
         numbers, shape = range(self.s.num_hidden_layers), (self.s.vocab_size, self.dim)
-        embedding, turning = self.tensors.matrix(EMBEDDING, shape), self.rotary()
+        embedding, turning = self.tensors.matrix(EMBEDDING, shape), turning or self.rotary()
         if self.s.tie_word_embeddings and not self.tensors.has(f"{HEAD}.weight"):
             head = Linear(embedding, low_rank=self.tensors.term(HEAD, shape))
         else:
@@ -163,10 +195,12 @@ class Parts:
         model = Description(
             embedding=embedding,
             blocks=tuple(block for n in numbers for block in layer(self, f"model.layers.{n}", n)),
-            norm=self.norm("model.norm"),
+            norm=norm or self.norm("model.norm"),
             head=head,
             frequencies=turning.frequencies,
             rotary_gain=turning.gain,
+            long_frequencies=turning.long,
+            long_after=turning.long_after,
             dtype=self.dtype,
             **fields,
         )

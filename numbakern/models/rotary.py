@@ -16,6 +16,7 @@ _OF_ALL = "rope_type type rope_theta partial_rotary_factor mrope_section mrope_i
 _KEYS = {
     "default": "",
     "linear": "factor",
+    "proportional": "factor",  # the frequencies are those of a whole head, and the last ones are 0
     "llama3": "factor low_freq_factor high_freq_factor original_max_position_embeddings",
     "yarn": "factor original_max_position_embeddings attention_factor beta_fast beta_slow mscale "
     "mscale_all_dim truncate",
@@ -58,19 +59,23 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
 def rotary(parameters: Mapping[str, Any], head_dim: int, settings: Settings) -> Rotary:
     """In float32, as models are trained with."""
     p, kind = parameters, parameters["rope_type"]
-    if kind not in _KEYS or (kind == "longrope" and p["short_factor"] != p["long_factor"]):
+    if kind not in _KEYS:
         raise Unsupported(f"rotary positions of the type {kind}")
     if unknown := p.keys() - {*_OF_ALL.split(), *_KEYS[kind].split()}:
         raise Unsupported(f"the decoder does not know the rotary setting {min(unknown)}")
+    turned = int(head_dim * p.get("partial_rotary_factor", 1))
     width, longest = (
-        int(head_dim * p.get("partial_rotary_factor", 1)),
+        head_dim if kind == "proportional" else turned,
         settings.max_position_embeddings,
     )
     steps = torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width
     frequencies, kept, gain = 1 / p["rope_theta"] ** steps, torch.zeros_like(steps), 1.0
     context = p.get("original_max_position_embeddings", longest)
     factor = 1.0 if kind == "default" else p.get("factor") or longest / context
-    if kind == "llama3":
+    long = None
+    if kind == "proportional":
+        frequencies[turned // 2 :] = 0
+    elif kind == "llama3":
         kept = kept_by_llama3(frequencies, context, p["low_freq_factor"], p["high_freq_factor"])
     elif kind == "yarn":
         kept, gain = _kept_by_yarn(p, width, context), yarn_gain(factor)
@@ -78,6 +83,11 @@ def rotary(parameters: Mapping[str, Any], head_dim: int, settings: Settings) -> 
             gain = yarn_gain(factor, p["mscale"]) / yarn_gain(factor, p["mscale_all_dim"])
     elif kind == "longrope":
         gain = math.sqrt(1 + math.log(max(factor, 1), context))
-        factor = torch.tensor(p["short_factor"], dtype=torch.float32, device="cpu")
+        factor, far = (steps.new_tensor(p[f"{length}_factor"]) for length in ("short", "long"))
+        if not factor.shape == far.shape == steps.shape:
+            raise Unsupported(f"longrope needs {len(steps)} short and long factors")
+        long = None if torch.equal(factor, far) else frequencies / far
     gain = gain if p.get("attention_factor") is None else p["attention_factor"]
-    return Rotary(frequencies * kept + frequencies / factor * (1 - kept), gain)
+    return Rotary(
+        frequencies * kept + frequencies / factor * (1 - kept), gain, False, long, context
+    )

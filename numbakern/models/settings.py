@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .tensors import Unsupported
 
 Settings = SimpleNamespace
 MAX_SIZE = 1 << 24
+
+
+class Only(NamedTuple):
+    """A setting that transformers does not read, and that is true of its model at this value."""
+
+    value: Any
+
 
 # What a family knows is a dict of defaults. `int` stands for a size that must be given.
 COMMON: dict[str, Any] = {
@@ -33,14 +40,22 @@ _IDLE = """
     router_jitter_noise chunk_size_feed_forward is_encoder_decoder initial_context_length
     is_llama_config rope_interleaved transformers.js_config unsloth_fixed unsloth_version
     auto_map tokenizer_class model_max_length use_cache return_dict dtype torch_dtype
-    quantization_config compression_config
+    quantization_config compression_config cache_implementation ignore_keys_at_rope_validation
+    num_nextn_predict_layers num_mtp_layers mtp mtp_layer_types mtp_num_hidden_layers
+    mtp_use_dedicated_embeddings
 """
 # These are fine while they are off.
 SWITCHES = ("output_hidden_states", "output_attentions", "output_router_logits", "clip_qkv")
 _COUNTS_OF_EXPERTS = ("num_experts", "num_local_experts")  # transformers takes either for the other
 
 
+def without(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
 def _fits(value: Any, default: Any) -> bool:
+    if isinstance(default, Only):
+        return value is default or value == default.value
     if default is int:
         return type(value) is int and 0 < value <= MAX_SIZE
     if default is None or value is None:
@@ -64,8 +79,13 @@ def read_settings(given: Mapping[str, Any], known: Mapping[str, Any]) -> Setting
     for name, value in vars(settings).items():
         if not _fits(value, known[name]):
             raise Unsupported(f"the setting {name} is {values.get(name, 'missing')!r}")
+        if isinstance(known[name], Only):
+            setattr(settings, name, known[name].value)
     settings.num_key_value_heads = settings.num_key_value_heads or settings.num_attention_heads
     settings.head_dim = settings.head_dim or settings.hidden_size // settings.num_attention_heads
+    kinds = getattr(settings, "layer_types", None)
+    if kinds is not None and (type(kinds) is not list or len(kinds) != settings.num_hidden_layers):
+        raise Unsupported("layer_types does not list each layer")
     for name in ("num_key_value_heads", "head_dim"):
         if not _fits(getattr(settings, name), int):
             raise Unsupported(f"the setting {name} is {values.get(name)!r}")

@@ -10,6 +10,8 @@ from ..quantized.low_rank import LowRank
 from ..quantized.tensor import QuantizedWeight
 
 Shape = tuple[int, ...]
+# Embeddings beside the usual one. Like it, they are large, and are read where they lie.
+TABLES = ("embed_tokens_per_layer.weight", "ngram_embedding.weight")
 
 
 class Unsupported(Exception):
@@ -59,6 +61,13 @@ class Tensors:
         """Raise if any tensor has not been taken."""
         raise NotImplementedError
 
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        raise NotImplementedError
+
+    def pieces(self, name: str, shape: Shape) -> list[Tensor]:
+        """Instead of the `matrix`, those that a file has cut it into, if it has."""
+        return []
+
     def term(self, module: str, shape: Shape) -> LowRank | None:
         """An adapter's. Those of experts are under NAME.gate_up_proj and NAME.down_proj."""
         return None
@@ -98,7 +107,7 @@ class Named(Tensors):
     def matrix(self, name: str, shape: Shape) -> Tensor:
         return self._check(name, self._take(name, Tensor), shape)
 
-    floats = matrix
+    floats = integers = matrix
 
     def experts(self, name: str, stacks: Stacks) -> Experts:
         given, (count, inner, dim) = self._take(name, Experts), stacks[:3]

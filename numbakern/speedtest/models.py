@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..decoder import Attention, Description, Mixture, set_enabled
+from ..decoder import Description, Mixture, set_enabled
 from ..decoder.description import tensors_in
+from ..decoder.states.keys import KeysAndValues
 from ..runtime.tensors import span
 from . import probes
 from .timing import LIMIT, OURS, Contender, Result, race
@@ -40,30 +42,32 @@ def generating(
     return Contender(run)
 
 
-def _weights(model: Description, token: int) -> Iterator[Tensor]:
-    """Each token takes other experts than the one before."""
-    yield from tensors_in(model.head)
-    for body in (block.body for block in model.blocks):
-        if not isinstance(body, Mixture):
-            yield from tensors_in(body)
-            continue
-        yield from tensors_in((body.router, body.shared))
-        for stack in (body.experts.gate.weight, body.experts.up.weight, body.experts.down.weight):
-            for e in range(token * body.chosen, (token + 1) * body.chosen):
+def _weights(part: Any, token: int) -> Iterator[Tensor]:
+    """What a token reads of it. Each takes other experts than the one before."""
+    if isinstance(part, Mixture):
+        for stack in (layer.weight for layer in part.experts[:3]):
+            for e in range(token * part.chosen, (token + 1) * part.chosen):
                 yield from tensors_in(stack[e % len(stack)])
+    if not isinstance(part, tuple):
+        yield from tensors_in(part)
+        return
+    for name, member in zip(getattr(part, "_fields", repeat("")), part, strict=False):
+        if name not in ("embedding", "table", "experts"):
+            yield from _weights(member, token)
 
 
-def _cache(layer: Attention, depth: int) -> Tensor:
-    seen = min(depth, layer.window or depth)
-    return torch.ones(2 * seen * len(layer.key.weight), dtype=torch.half)
+def _state(state: Any, depth: int) -> Tensor:
+    if not isinstance(state, KeysAndValues):
+        return torch.ones(state.nbytes // 4)
+    width = state.keys.shape[1] * (state.keys.shape[3] + state.values.shape[3])
+    return torch.ones(min(depth, state.window or depth) * width, dtype=torch.half)
 
 
 def _limit(model: Description, depth: int, new_tokens: int, streams: int) -> Contender:
-    caches = [_cache(b.body, depth) for b in model.blocks if isinstance(b.body, Attention)]
-    reads = [
-        probes.reader([t for t in (*_weights(model, n), *caches) if t.numel() <= span(t)], streams)
-        for n in range(new_tokens)
-    ]
+    states, reads = [_state(state, depth) for state in model.states(1, torch.half)], []
+    for token in range(new_tokens):
+        once = {t.data_ptr(): t for t in (*_weights(model, token), *states) if t.numel() <= span(t)}
+        reads.append(probes.reader([*once.values()], streams))
     return Contender(lambda _: [read() for read in reads])
 
 

@@ -10,7 +10,7 @@ from numba.extending import overload
 
 from numbakern.cli import warmup
 from numbakern.codegen import FLOAT16, Singles, inline, kernel, packer
-from numbakern.decoder.kernels import decoding, prompts
+from numbakern.decoder.kernels import decoding, heads, prompts
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from tests.support import run_kernel
 
@@ -72,7 +72,8 @@ def test_an_overload_counts_and_not_only_its_stub():
 
 def test_every_kernel_of_ours_has_a_steady_key_of_its_own():
     """One that held something which the key cannot see into would be compiled by every process."""
-    attention = decoding.decode_kernel(FLOAT16, 64), prompts.prompt_kernel(FLOAT16, 64)
+    wide = heads.Heads(64)
+    attention = decoding.decode_kernel(FLOAT16, wide), prompts.prompt_kernel(FLOAT16, wide)
     formats = [k for name in WEIGHT_FORMATS if name != "int8" for k in warmup.format_kernels(name)]
     ours = {*warmup.layer_kernels(), *warmup.optimizer_kernels(), *formats, *attention}
     symbols = [kernel.symbol for kernel in ours]

@@ -56,8 +56,9 @@ def test_kernels_compile_and_use_the_best_instructions(level):
         """
         from numbakern.cli import warmup
         from numbakern.codegen import FLOAT16
-        from numbakern.decoder.kernels import decoding, prompts
-        attention = decoding.decode_kernel(FLOAT16, 64), prompts.prompt_kernel(FLOAT16, 64)
+        from numbakern.decoder.kernels import decoding, heads, prompts
+        wide = heads.Heads(64)
+        attention = decoding.decode_kernel(FLOAT16, wide), prompts.prompt_kernel(FLOAT16, wide)
         layers = *warmup.layer_kernels(), *warmup.format_kernels("IQ4_XS"), *attention
         for kernel in (*warmup.NATIVES, *layers, *warmup.optimizer_kernels()[:10]):
             print(kernel.assembly())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from numbakern.decoder import Decoder, Feed, Linear, Norm, reference
-from numbakern.decoder.blocks import attention
+from numbakern.decoder.states import keys
 from tests.decoder.models import VOCABULARY, inputs, random_model
 from tests.support import worst_error
 
@@ -43,7 +43,7 @@ def test_keep_gives_the_last_tokens(keep):
 
 
 def test_a_cache_is_cropped_copied_and_forgets_what_left_the_window(monkeypatch):
-    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(keys, "SPARE_TOKENS", 0)
     decoder, ids = Decoder(random_model(window=4)), inputs([0], 60)[0]
     expected, past = decoder(ids, keep=None).double(), decoder.new_cache()
     decoder(torch.cat([ids[:, :5], ids[:, 50:]], 1), past)
@@ -114,7 +114,7 @@ def test_a_description_that_does_not_fit_is_refused(change, message):
 
 
 def test_a_saved_length_is_restored_forked_and_dropped(monkeypatch):
-    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(keys, "SPARE_TOKENS", 0)
     decoder, ids = Decoder(random_model(window=4)), inputs([0], 60)[0]
     expected, past = decoder(ids[:, :12], keep=None).double(), decoder.new_cache()
     decoder(ids[:, :9], past)

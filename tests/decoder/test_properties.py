@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbakern.decoder import Decoder, Feed, Linear, model, reference
-from numbakern.decoder.blocks import attention
+from numbakern.decoder.kernels import attending
 from tests.decoder.models import inputs, random_model
 from tests.support import worst_error
 
@@ -39,7 +39,7 @@ def test_any_way_of_feeding_tokens_matches_float64(width, options, steps, paddin
     (ids, positions, mask), decoder = inputs(padding, sum(steps)), Decoder(description)
     cache, pieces = decoder.new_cache(len(ids)), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "SPLIT_TOKENS", 40)
+        patch.setattr(attending, "SPLIT_TOKENS", 160)
         patch.setattr(model, "CHUNK_ROWS", 100)
         for new, places in zip(ids.split(steps, 1), positions.split(steps, 1), strict=True):
             seen = mask[:, : cache.length + new.shape[1]]
@@ -84,7 +84,7 @@ def test_a_sequence_does_not_depend_on_what_shares_its_steps(options, steps, see
     exact = [reference.logits(description, *one)[0] if one[0].numel() else None for one in whole]
     caches = [decoder.new_cache() for _ in whole]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "SPLIT_TOKENS", 40)
+        patch.setattr(attending, "SPLIT_TOKENS", 160)
         for counts in steps:
             feeds, expected = [], []
             for count, (ids, *_), logits, cache in zip(counts, whole, exact, caches, strict=True):

@@ -54,17 +54,6 @@ def no_grad():
         yield
 
 
-@pytest.fixture
-def native_calls(monkeypatch):
-    calls, real = [], decoder.Decoder.__call__
-    monkeypatch.setattr(
-        decoder.Decoder,
-        "__call__",
-        lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs),
-    )
-    return calls
-
-
 @contextmanager
 def turned_off():
     decoder.set_enabled(False)
@@ -142,7 +131,7 @@ def test_other_ways_of_generating(family, way, native_calls):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_cache_that_is_kept_cropped_copied_and_shared_with_the_other_path(family, monkeypatch):
-    monkeypatch.setattr(decoder.blocks.attention, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(decoder.states.keys, "SPARE_TOKENS", 0)
     model, ids = quantised(family), torch.randint(160, (2, 40))
     with turned_off():
         expected = model(ids).logits

@@ -18,7 +18,9 @@ from tests.support import worst_error
 from tests.tiny_gguf import ARCHITECTURES, LLAMA3, converted, original, write
 from tests.tiny_models import TOKENS, edit_config, outputs, rounded, tiny_model
 
-NATIVE = [name for name, family in families.FAMILIES.items() if family.describe]
+NATIVE = [
+    family.model_type for name, family in families.FAMILIES.items() if name == family.model_type
+]
 EXACT = {"activation_dtype": torch.int16, "dtype": torch.float32}
 
 
@@ -42,7 +44,7 @@ def test_a_gguf_file(family, tmp_path):
 
 @pytest.mark.parametrize("family", NATIVE)
 def test_a_float_folder_and_the_one_that_we_save_from_it(family, tmp_path):
-    (model := original(family, **FAMILIES[family])).save_pretrained(tmp_path / "float")
+    (model := original(family, **FAMILIES.get(family, {}))).save_pretrained(tmp_path / "float")
     numbakern.load(tmp_path / "float")[0].save_pretrained(tmp_path / "int8")
     for name in ("float", "int8"):
         assert error(Folder(tmp_path / name), rounded(model)) < 1e-4
@@ -95,10 +97,16 @@ def test_rotary_positions_as_older_configs_give_them(rotary, tmp_path):
 def test_the_defaults_are_those_of_transformers(family):
     kind = type(usual := AutoConfig.for_model(family))
     known = families.FAMILIES[family].settings
-    ours = {name: value for name, value in known.items() if value not in (int, None)}
+    ours = {
+        name: getattr(value, "value", value)
+        for name, value in known.items()
+        if value not in (int, None)
+    }
     theirs = {name: getattr(kind, name) for name in ours if hasattr(kind, name)}
     assert ours.items() >= theirs.items()
-    assert known["rope_theta"] == usual.rope_parameters.get("rope_theta", known["rope_theta"])
+    assert known.get("rope_theta") == usual.rope_parameters.get(
+        "rope_theta", known.get("rope_theta")
+    )
     families.family_of(json.loads(usual.to_json_string()))
 
 

@@ -8,14 +8,13 @@ from ...moe.activations import ACTIVATIONS, check_activation
 from ...moe.kernels.activate import ActivateJob, activate_kernel
 from ...moe.reference import activate
 from ..cache import State
+from ..kernels.elements import TASK_ELEMENTS
 from ..planning import Planner, Room
 from ..reference import Context
 from .linear import Linear, project
 
 if TYPE_CHECKING:
     from ..description import Description
-
-TASK_ELEMENTS = 2048
 
 
 def plan_activation(
@@ -50,7 +49,7 @@ class FeedForward(NamedTuple):
         return []
 
     def plan(self, planner: Planner, model: "Description", x: Room, out: Room) -> None:
-        inner = len(self.gate.weight)
+        inner = self.gate.width
         gate, up = planner.room(inner), planner.room(inner)
         project(planner, x, (self.gate, self.up), (gate, up))
         plan_activation(planner, gate, up, inner, self.activation, self.limit)

@@ -9,22 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...codegen import (
-    LANES,
     Bytes,
     Floats,
-    Integers,
     Pointer,
-    Singles,
     Table,
     Typed,
     View,
-    exists,
     inline,
-    kernel,
-    load,
     pointer,
     records_in,
-    store,
     threaded,
 )
 from ...quantized.formats import FLOAT_FORMATS, INT8
@@ -45,19 +38,29 @@ from ...quantized.tasks import (
 )
 from ...quantized.tensor import QuantizedWeight
 from ...quantized.weights import is_int8
-from ...runtime.tensors import FLOAT_DTYPES, FORMATS, check, floats_of
-from ..planning import Logits, Planner, Room
+from ...runtime.tensors import FLOAT_DTYPES, check, floats_of
+from ..kernels.elements import gather
+from ..planning import Planner, Room
 from ..step import Step
 
 
 class Linear(NamedTuple):
     """`weight` [out, in] is a `QuantizedWeight`, which also says how its inputs are rounded, or a
-    float tensor.
+    float tensor. Layers that differ only in `rows` are parts of a fused one, and share its product.
     """
 
     weight: Tensor
     bias: Tensor | None = None
     low_rank: LowRank | None = None  # an adapter, unmerged
+    rows: tuple[range, ...] = ()  # those that it gives, in this order, if not all
+
+    @property
+    def spans(self) -> tuple[range, ...]:
+        return self.rows or (range(len(self.weight)),)
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.spans))
 
     def reference(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
@@ -65,11 +68,11 @@ class Linear(NamedTuple):
         if self.low_rank:
             a, b = (factor.to(x.dtype) for factor in self.low_rank)
             y = y + x @ a.T @ b
-        return y
+        return y[..., [row for span in self.rows for row in span]] if self.rows else y
 
     def of_expert(self, e: int) -> "Linear":
         """Of a stack."""
-        weight, bias, term = self
+        weight, bias, term, _ = self
         term = term and LowRank(term.a[e], term.b[e])
         return Linear(weight[e], None if bias is None else bias[e], term)
 
@@ -88,17 +91,29 @@ class Linear(NamedTuple):
         weight = self.weight
         if not isinstance(weight, QuantizedWeight):
             check(f"{name}.weight", weight, FLOAT_DTYPES)
-        elif weight.is_transposed or weight.column_order is not None:
-            raise ValueError(f"{name}.weight is transposed, or its columns are in another order")
-        elif weight.row_order is not None and not may_reorder:
-            raise ValueError(f"{name}.weight must have its rows in order")
+        elif weight.is_transposed:
+            raise ValueError(f"{name}.weight is transposed; give it as [out, in]")
+        orders = (getattr(weight, key, None) for key in ("row_order", "column_order"))
+        if (self.rows or any(o is not None for o in orders)) and (
+            len(shape) > 2 or not may_reorder
+        ):
+            raise ValueError(f"{name}.weight must have all its rows and columns, in order")
         if len(found := weight.shape) != len(shape) or 0 in found:
             raise ValueError(f"{name}.weight has shape {list(found)}, but needs {len(shape)} sizes")
+        if self.rows:
+            ends = (
+                [end for span in self.rows for end in (span[0], span[-1])]
+                if all(self.rows)
+                else [-1]
+            )
+            if min(ends) < 0 or max(ends) >= found[0] or shape[0] not in (None, self.width):
+                raise ValueError(f"{name}.rows must be {shape[0] or 'some'} of its {found[0]} rows")
+            shape = None, shape[1]
         sizes = tuple(wanted or own for wanted, own in zip(shape, found, strict=True))
         check_stored((f"{name}.weight", f"{name}.scales", f"{name}.bias"), self.stored, sizes)
         if self.low_rank:
             check_low_rank(f"{name}.low_rank", self.low_rank, sizes)
-        return sizes
+        return (self.width, sizes[1]) if self.rows else sizes
 
 
 class Projection(NamedTuple):
@@ -168,61 +183,61 @@ def adapters(step_at: int, job_at: int) -> int:
     return 0
 
 
-class ReorderJob(NamedTuple):
-    """out = source[:, order] + bias"""
-
-    source: Singles  # [rows, width]
-    order: Integers
-    bias: Floats  # or null
-    out: Singles
-    width: int
+def _order(weight: Tensor, name: str) -> np.ndarray | None:
+    return None if (order := getattr(weight, name, None)) is None else order.numpy().copy()
 
 
-@kernel
-def reorder_kernel(job: ReorderJob, row: int) -> None:
-    source, out = job.source + row * job.width, job.out + row * job.width
-    for i in range(job.width):
-        out[i] = source[job.order[i]]
-    for k in range(0, job.width if exists(job.bias) else 0, LANES):
-        left = job.width - k
-        store(out + k, load(out + k, left) + load(job.bias + k, left), left)
-
-
-def _floats(planner: Planner, out: Room) -> Typed:
-    return Typed(out, FORMATS[planner.dtype]) if isinstance(out, Logits) else out.floats
+def _project_whole(planner: Planner, x: Room, layers: list[tuple[Linear, Room]], rows: int) -> None:
+    products: dict[Room, list[Projection]] = {}  # by their input
+    packed: dict[tuple[Room, Form], Room] = {}
+    reorders, terms, batches = [], [], one_matrix(rows)
+    for layer, out in layers:
+        weights, rounding, source, product = layer.stored, layer.rounding(planner), x, out
+        width, channels = weights.shape
+        if (order := _order(layer.weight, "column_order")) is not None:
+            source = planner.room(channels, rows)
+            gather(planner, x, channels, order.argsort(), rows, source, Typed())
+        if packs := (key := (source, rounding.form(weights.format))) not in packed:
+            packed[key] = planner.bytes(rows * key[1].row_bytes(channels))
+        if (order := _order(layer.weight, "row_order")) is not None:
+            weights, product = weights._replace(bias=None), planner.room(width, rows)
+            reorders.append((product, width, order, rows, out, floats_of(layer.bias)))
+        if layer.low_rank:
+            term = Term.of(layer.low_rank).planned(planner.arena, rows)
+            terms.append(Adapter(term, planner.floats(out)))
+        [views] = for_products([weights], rounding, rows, dense_batches(rows))
+        own = Projection(views, packs, packed[key], planner.floats(product))
+        products.setdefault(source, []).append(own)
+    for source, some in products.items():
+        job = Projections(planner.floats(source), rows, batches, planner.table(*some), len(some))
+        planner.call(projections, job)
+    for reorder in reorders:
+        gather(planner, *reorder)
+    if terms:
+        table = planner.table(*terms)
+        planner.call(adapters, Adapters(planner.floats(x), batches, table, len(terms)))
 
 
 def project(
     planner: Planner, x: Room, layers: Sequence[Linear], outs: Sequence[Room], rows: int = 0
 ) -> None:
     """Plan out = layer(x) for each, on the first `rows` of x, which by default are all."""
-    rows, products, reorders, terms = rows or planner.rows, [], [], []
-    packed: dict[Form, Room] = {}
+    wholes: dict[tuple[int, ...], tuple[Linear, Room]] = {}
+    rows, parts = rows or planner.rows, []
     for layer, out in zip(layers, outs, strict=True):
-        weights, rounding, product = layer.stored, layer.rounding(planner), out
-        width, channels = weights.shape
-        if packs := (form := rounding.form(weights.format)) not in packed:
-            packed[form] = planner.bytes(rows * form.row_bytes(channels))
-        if (order := getattr(layer.weight, "row_order", None)) is not None:
-            weights, product = weights._replace(bias=None), planner.room(width, rows)
-            places = planner.keep(np.array(order.numpy(), np.int64))
-            reorders.append(ReorderJob(product, places, floats_of(layer.bias), out, width))
-        if layer.low_rank:
-            term = Term.of(layer.low_rank).planned(planner.arena, rows)
-            terms.append(Adapter(term, _floats(planner, out)))
-        [views] = for_products([weights], rounding, rows, dense_batches(rows))
-        products.append(Projection(views, packs, packed[form], _floats(planner, product)))
-    batches = one_matrix(rows)
-    table = planner.table(*products)
-    planner.call(projections, Projections(x.floats, rows, batches, table, len(products)))
-    for job in reorders:
-        planner.each(reorder_kernel, job, rows)
-    if terms:
-        planner.call(adapters, Adapters(x.floats, batches, planner.table(*terms), len(terms)))
+        key, width = tuple(map(id, layer[:3])), len(layer.weight)
+        if key not in wholes:
+            wholes[key] = layer, planner.room(width, rows) if layer.rows else out
+        if wholes[key][1] is not out:
+            order = np.concatenate([np.arange(r.start, r.stop, r.step) for r in layer.spans])
+            parts.append((wholes[key][1], width, order, rows, out, Typed()))
+    _project_whole(planner, x, [*wholes.values()], rows)
+    for part in parts:
+        gather(planner, *part)
 
 
-def look_up(planner: Planner, embedding: Tensor, ids: Room, out: Room) -> None:
+def look_up(planner: Planner, embedding: Tensor, ids: Room, out: Room, count: int) -> None:
     """Plan out = embedding[ids], for ids that are known to be within it."""
     weights = Linear(embedding).stored
     rows = Matrices(*map(planner.keep, viewed(weights)))
-    planner.each(expand_kernel(weights.format), ExpandJob(rows, ids, out.floats), planner.rows)
+    planner.each(expand_kernel(weights.format), ExpandJob(rows, ids, planner.floats(out)), count)

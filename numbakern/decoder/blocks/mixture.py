@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...codegen import (
     LANES,
+    Integers,
     Singles,
     Table,
     View,
@@ -26,8 +27,7 @@ from ...codegen import (
 from ...moe.adapters import Terms
 from ...moe.experts import Projections, check_limits
 from ...moe.loops import moe_feed_forward
-from ...moe.planning import NO_ROUTES, Gate, Maths, plan_call
-from ...moe.tasks import GivenRoutes
+from ...moe.planning import Gate, Maths, plan_call
 from ...quantized.formats import FLOAT_FORMATS, INT8
 from ...quantized.kernels.products import Weights
 from ...quantized.low_rank import Term
@@ -39,6 +39,8 @@ from ..reference import Context
 from ..step import Step
 from .feed_forward import FeedForward
 from .linear import Linear, project
+from .norm import Norm
+from .routing import Routing
 
 if TYPE_CHECKING:
     from ..description import Description
@@ -55,7 +57,9 @@ class MixtureJob(NamedTuple):
     w1: Weights
     w2: Weights
     w3: Weights
-    given: GivenRoutes  # none
+    experts: Integers  # [choices], as are their `weights`
+    weights: Singles
+    choices: int  # 0 if `gate` is to make them
     adapters: Table
     layer: Table
 
@@ -66,7 +70,11 @@ def mixture(step_at: int, job_at: int) -> int:
     scratch, j = pointer(step_at, Step)[0].scratch, pointer(job_at, MixtureJob)[0]
     x = carray(void(j.x), (j.rows, j.dim), np.float32)
     out = carray(void(j.out), (j.rows, j.dim), np.float32)
-    return moe_feed_forward(x, j.gate, j.w1, j.w2, j.w3, j.given, j.adapters, j.layer, scratch, out)
+    given = (
+        carray(void(j.experts), j.choices, np.int64),
+        carray(void(j.weights), j.choices, np.float32),
+    )
+    return moe_feed_forward(x, j.gate, j.w1, j.w2, j.w3, given, j.adapters, j.layer, scratch, out)
 
 
 class SharedJob(NamedTuple):
@@ -97,12 +105,13 @@ class Mixture(NamedTuple):
     shared: FeedForward | None = None
     shared_gate: Linear | None = None  # [1, D]: the shared expert is weighted by its sigmoid
     all_reduce: Callable[[Tensor], Any] | None = None  # in place, if ranks hold slices of `experts`
+    routing: Routing | None = None  # if it is more than the softmax
+    norm: Norm | None = None  # of the experts' input, but not the router's
 
     def reference(self, x: Tensor, context: Context) -> Tensor:
-        logits, y = self.router.reference(x), torch.zeros_like(x)  # [B, T, E]
-        picks = logits.sort(descending=True, stable=True).indices[..., : self.chosen]  # [B, T, A]
-        weights = logits.softmax(-1).gather(-1, picks)
-        weights = weights / weights.sum(-1, keepdim=True) if self.renormalize else weights
+        routing, y = self.routing or Routing(), torch.zeros_like(x)
+        picks, weights = routing.reference(self.router, x, self.chosen, self.renormalize)
+        x = self.norm.reference(x) if self.norm else x
         for e in picks.unique().tolist():
             own = (stack.of_expert(e) for stack in self.experts[:3])
             expert, tokens = FeedForward._make((*own, *self.experts[3:])), (picks == e).any(-1)
@@ -125,6 +134,10 @@ class Mixture(NamedTuple):
             raise ValueError(f"{name}.chosen is {self.chosen}, but there are {experts} experts")
         self.experts.check(f"{name}.experts", model, experts)
         check_limits(experts, self.experts.gate.weight.shape[1], model.dim, self.chosen)
+        if self.routing:
+            self.routing.check(f"{name}.routing", experts, self.chosen, model.dim)
+        if self.norm:
+            self.norm.check(f"{name}.norm", model.dim)
         if self.shared:
             self.shared.check(f"{name}.shared", model)
         if self.shared_gate:
@@ -134,8 +147,16 @@ class Mixture(NamedTuple):
         return []
 
     def plan(self, planner: Planner, model: "Description", x: Room, out: Room) -> None:
+        routing = self.routing or (Routing() if self.norm else None)
+        routes = (
+            routing.plan(planner, self.router, x, self.chosen, self.renormalize)
+            if routing
+            else None
+        )
+        if self.norm:
+            self.norm.plan(planner, x, x := planner.room(model.dim), planner.rows * model.dim)
         with temporaries(planner.arena):
-            planner.call(mixture, self._job(planner, x, out, model.dim))
+            planner.call(mixture, self._job(planner, x, out, model.dim, routes))
         if all_reduce := self.all_reduce:
             size = 4 * planner.rows * model.dim
 
@@ -150,11 +171,13 @@ class Mixture(NamedTuple):
             self.shared.plan(planner, model, x, shared)
             planner.each(shared_kernel, SharedJob(out, shared, logits, model.dim), planner.rows)
 
-    def _job(self, planner: Planner, x: Room, out: Room, dim: int) -> MixtureJob:
+    def _job(
+        self, planner: Planner, x: Room, out: Room, dim: int, routes: tuple[int, int] | None
+    ) -> MixtureJob:
         experts, arena, rows, chosen = self.experts, planner.arena, planner.rows, self.chosen
         stacks = experts.gate, experts.down, experts.up
         w = Projections(*(stack.stored for stack in stacks))
-        gate = Gate(self.router.stored, self.renormalize)
+        gate = None if routes else Gate(self.router.stored, self.renormalize)
         maths = Maths(experts.gate.rounding(planner), experts.activation, experts.limit)
         terms = Terms(*(Term.of(stack.low_rank) for stack in stacks)).planned(arena, rows * chosen)
         keeps_hidden = bool(experts.down.low_rank)
@@ -168,7 +191,9 @@ class Mixture(NamedTuple):
             w1=own.w1,
             w2=own.w2,
             w3=own.w3,
-            given=NO_ROUTES,
+            experts=routes[0] if routes else 0,
+            weights=routes[1] if routes else 0,
+            choices=rows * chosen if routes else 0,
             adapters=planner.table(*terms) if terms.rank else NO_INTEGERS,
             layer=planner.table(own.layer),
         )

@@ -11,6 +11,7 @@ from ...codegen import (
     Floats,
     Integers,
     Singles,
+    Typed,
     exists,
     fill,
     kernel,
@@ -27,39 +28,46 @@ WIDTH = 2 * LANES
 
 
 class NormJob(NamedTuple):
-    """total = kept + gain * change;  out = out_gain * weight * total / rms(total)"""
+    """total = (kept + gain * change) * scale;  out = out_gain * (weight + offset) * total / rms"""
 
     total: Singles  # [rows, width]
     change: Singles  # the same
-    weight: Floats
-    eps: float
-    out: Singles  # [tasks, width]
     width: int
+    out: Singles = 0  # [tasks, width], or null for the sum alone
+    weight: Floats = Typed()  # [runs, width]; tasks take its runs in turn
+    runs: int = 1
+    offset: float = 0.0
+    eps: float = 0.0
+    out_gain: float = 1.0
     kept: Singles = 0  # as the total, or null
     gain: float = 1.0
-    out_gain: float = 1.0
+    scale: Floats = Typed()  # one number, or null
     rows: Integers = 0  # which one each task takes, or null for all in order
 
 
 @kernel
 def norm_kernel(job: NormJob, task: int) -> None:
     start = (job.rows[task] if exists(job.rows) else task) * job.width
-    squares = fill(0.0, FLOAT32, WIDTH)
+    squares, scale = fill(0.0, FLOAT32, WIDTH), job.scale[0] if exists(job.scale) else 1.0
     for k in range(0, job.width, WIDTH):
         x = load(job.change + (start + k), job.width - k, WIDTH) * job.gain
         if exists(job.kept):
             x += load(job.kept + (start + k), job.width - k, WIDTH)
+        x *= scale
         store(job.total + (start + k), x, job.width - k)
         squares = multiply_add(x, x, squares)
-    scale = job.out_gain / sqrt(total(squares) / job.width + job.eps)
-    for k in range(0, job.width, WIDTH):
-        x = load(job.total + (start + k), job.width - k, WIDTH) * scale
-        x *= load(job.weight + k, job.width - k, WIDTH)
+    size, weight = (
+        sqrt(total(squares) / job.width + job.eps),
+        job.weight + task % job.runs * job.width,
+    )
+    for k in range(0, job.width if exists(job.out) else 0, WIDTH):
+        x = load(job.total + (start + k), job.width - k, WIDTH) * (job.out_gain / size)
+        x *= load(weight + k, job.width - k, WIDTH) + job.offset
         store(job.out + (task * job.width + k), x, job.width - k)
 
 
 class Stream(NamedTuple):
-    """The residual stream between two blocks, which is `kept + gain * change`.
+    """The residual stream between two blocks, which is `(kept + gain * change) * scale`.
 
     A block leaves its result in `change`. The next norm puts the sum in `total`, and its own result
     in `normed`.
@@ -70,33 +78,64 @@ class Stream(NamedTuple):
     change: Room
     gain: float
     normed: Room
+    shares: Room  # where there are several streams: how much of the change each one gets
+    has_shares: bool = False
+    scale: Tensor | None = None
+
+    def summed(self, job: NormJob) -> NormJob:
+        """The same job, after the sum."""
+        return job._replace(
+            change=self.change, kept=self.kept, gain=self.gain, scale=floats_of(self.scale)
+        )
 
 
 class Norm(NamedTuple):
-    """RMS normalisation of each run of `len(weight)` values."""
+    """RMS normalisation of each run of `len(weight)` values, or of `run` values."""
 
     weight: Tensor
     eps: float = 1e-5
+    offset: float = 0.0  # added to the weight
+    gain: float = 1.0
+    run: int | None = None
+
+    @property
+    def width(self) -> int:
+        return self.run or len(self.weight)
 
     def reference(self, x: Tensor) -> Tensor:
-        runs = x.unflatten(-1, (-1, len(self.weight)))
-        size = (runs.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return (runs * size * self.weight).flatten(-2).to(x.dtype)
+        runs = x.unflatten(-1, (-1, self.width))
+        runs = runs * (runs.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        weight = (self.weight.to(x.dtype) + self.offset) * self.gain
+        return (runs.flatten(-2).unflatten(-1, (-1, len(weight))) * weight).flatten(-2)
 
-    def check(self, name: str, *widths: int) -> None:
-        """It may have any of these."""
+    def check(self, name: str, *widths: int, run: int | None = None) -> None:
+        """Its weight may have any of these."""
         width = self.weight.numel() if self.weight.numel() in widths else widths[0]
         check_rows(f"{name}.weight", self.weight, FLOAT_DTYPES, (width,))
+        if self.run != run:
+            raise ValueError(f"{name}.run is {self.run!r}, but must be {run!r}")
 
     def job(self, x: Room, out: Room) -> NormJob:
         """A task is one run."""
-        return NormJob(x, x, floats_of(self.weight), self.eps, out, len(self.weight))
+        return NormJob(
+            total=x,
+            change=x,
+            width=self.width,
+            out=out,
+            weight=floats_of(self.weight),
+            runs=len(self.weight) // self.width,
+            offset=self.offset,
+            eps=self.eps,
+            out_gain=self.gain,
+        )
+
+    def plan(self, planner: Planner, x: Room, out: Room, size: int) -> None:
+        """For so many values in all."""
+        planner.each(norm_kernel, self.job(x, out), size // self.width)
 
     def plan_after_sum(
         self, planner: Planner, stream: Stream, count: int, rows: int = 0, gain: float = 1.0
     ) -> None:
         """For the `count` rows whose numbers lie at `rows`, or for the first ones."""
-        job = self.job(stream.total, stream.normed)._replace(
-            change=stream.change, kept=stream.kept, gain=stream.gain, out_gain=gain, rows=rows
-        )
-        planner.each(norm_kernel, job, count)
+        job = stream.summed(self.job(stream.total, stream.normed))
+        planner.each(norm_kernel, job._replace(out_gain=gain * self.gain, rows=rows), count)

@@ -1,7 +1,7 @@
 """Rotary positions: each pair of a head's channels turns by an angle that grows with position."""
 
 from math import cos, sin
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,14 @@ from ...codegen import LANES, Floats, Integers, Pointer, Singles, inline, kernel
 from ...quantized.stored import check_rows
 from ...runtime.tensors import FLOAT_DTYPES, check, floats_of
 from ..planning import Planner, Room
+from ..step import Sequences, sequence_of
 
 
 class TurnsJob(NamedTuple):
     positions: Integers  # one for each task
     source: Floats  # frequencies, or a table
+    long_source: Floats  # for a long sequence
+    sequences: Sequences
     is_table: bool
     pairs: int
     gain: float
@@ -25,12 +28,14 @@ class TurnsJob(NamedTuple):
 @kernel
 def turns_kernel(job: TurnsJob, row: int) -> None:
     turns, position = job.turns + 2 * row * job.pairs, job.positions[row]
+    is_long = job.sequences.each[sequence_of(job.sequences, row)].is_long
     for i in range(job.pairs):
         if job.is_table:
             at = 2 * (position * job.pairs + i)
             cosine, sine = float(job.source[at]), float(job.source[at + 1])
         else:
-            angle = float(np.float32(position) * job.source[i])  # rounded as in training
+            frequency = job.long_source[i] if is_long else job.source[i]
+            angle = float(np.float32(position) * frequency)  # rounded as in training
             cosine, sine = cos(angle), sin(angle)
         turns[i], turns[job.pairs + i] = job.gain * cosine, job.gain * sine
 
@@ -60,6 +65,8 @@ class Rotary(NamedTuple):
     frequencies: Tensor | Turns  # in radians, for each pair of channels
     gain: float = 1.0  # on the sines and cosines
     neighbours: bool = False  # channel 2i turns with 2i + 1, not i with i + the number of pairs
+    long: Tensor | None = None  # the frequencies of a whole sequence, once it is longer than
+    long_after: int = 0  # so many tokens
 
     @property
     def pairs(self) -> int:
@@ -76,14 +83,18 @@ class Rotary(NamedTuple):
         if isinstance(self.frequencies, Turns):
             cos, sin = self.frequencies.table[positions[:, None]].to(x.dtype).unbind(-1)
         else:
-            angles = (positions[:, None, :, None].float() * self.frequencies.float()).double()
+            is_long = self.long is not None and positions.max() >= self.long_after
+            frequencies: Any = self.long if is_long else self.frequencies
+            angles = (positions[:, None, :, None].float() * frequencies.float()).double()
             cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        shape, axis = ((-1, 2), -1) if self.neighbours else ((2, -1), -2)
+        shape, axis = ((self.pairs, 2), -1) if self.neighbours else ((2, self.pairs), -2)
         a, b = x[..., : 2 * self.pairs].unflatten(-1, shape).unbind(axis)
         turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
         return torch.cat([turned * self.gain, x[..., 2 * self.pairs :]], -1)
 
     def check(self, name: str) -> None:
+        if self.long is not None:
+            check_rows(f"{name}.long", self.long, FLOAT_DTYPES, (self.pairs,))
         if not isinstance(source := self.frequencies, Turns):
             return check_rows(name, source, FLOAT_DTYPES, (source.numel(),))
         check(f"{name}.table", table := source.table, FLOAT_DTYPES)
@@ -97,8 +108,15 @@ class Rotary(NamedTuple):
 
         def fill(turns: Room) -> None:
             job = TurnsJob(
-                planner.positions, floats_of(values), is_table, self.pairs, self.gain, turns
+                positions=planner.positions,
+                source=floats_of(values),
+                long_source=floats_of(values if self.long is None else self.long),
+                sequences=planner.sequences,
+                is_table=is_table,
+                pairs=self.pairs,
+                gain=self.gain,
+                turns=turns,
             )
             planner.each(turns_kernel, job, planner.rows)
 
-        return planner.shared((id(values), self.gain), 2 * self.pairs, fill)
+        return planner.shared((id(values), id(self.long), self.gain), 2 * self.pairs, fill)

@@ -18,6 +18,7 @@ from ...codegen import (
     Vector,
     across,
     convert,
+    copy,
     down,
     exists,
     exp,
@@ -39,7 +40,7 @@ from ...codegen import (
     totals,
     where,
 )
-from .heads import NO_SCORE, AttendJob
+from .heads import NO_SCORE, AttendJob, Heads
 
 KEYS = max(LANES // 2, 4)  # in a tile of scores
 HALF_KEYS, PAIR = KEYS // 2, 2 * KEYS
@@ -62,9 +63,11 @@ def _largest(scores: Vector) -> Vector:
 
 
 @specialised
-def decode_kernel(format: Format, width: int) -> Task:
-    """`format` is the cache's, and `width` a head's."""
-    stride, is_whole, ahead = width + STATE, width % LANES == 0, BLOCK * width
+def decode_kernel(format: Format, heads: Heads) -> Task:
+    """`format` is the cache's."""
+    width, value_width, are_chosen = heads.width, heads.value_width, heads.are_chosen
+    stride, is_whole, ahead = value_width + STATE, width % LANES == 0, BLOCK * width
+    gathered_size = 2 * ahead if are_chosen else 1
 
     @inline
     def score(
@@ -97,8 +100,8 @@ def decode_kernel(format: Format, width: int) -> Task:
         values: Pointer,
         count: int,
     ) -> None:
-        for d in range(0, width, WIDTH):
-            left = WIDTH if width % WIDTH == 0 else width - d
+        for d in range(0, value_width, WIDTH):
+            left = WIDTH if value_width % WIDTH == 0 else value_width - d
             a, b = (
                 load(first + d, left, WIDTH) * kept[0],
                 load(second + d, left, WIDTH) * kept[KEYS],
@@ -113,7 +116,9 @@ def decode_kernel(format: Format, width: int) -> Task:
     def decode(job: AttendJob, task: int) -> None:
         scores, spare, group = stack(FLOAT32, SCORES), stack(FLOAT32, PAIR), job.group
         token, key_head = divmod(task // job.splits, job.key_heads)
-        end = job.past + token + 1
+        chosen = job.chosen.tokens + token * job.chosen.stride
+        has_list, gathered = are_chosen and exists(job.chosen.tokens), stack(format, gathered_size)
+        end = chosen[0] if has_list else job.past + token + 1
         begin = max(end - job.window, 0)
         size = -((begin - end) // (job.splits * BLOCK)) * BLOCK
         begin += task % job.splits * size
@@ -122,7 +127,7 @@ def decode_kernel(format: Format, width: int) -> Task:
         partials = job.partials + task * group * stride
         for head in range(group):
             store(partials + head * stride, fill(0.0, FLOAT32, stride))
-            partials[head * stride + width] = NO_SCORE
+            partials[head * stride + value_width] = NO_SCORE
         all_keys = pointer(job.shelf.keys, format) + key_head * job.shelf.head_stride
         all_values = pointer(job.shelf.values, format) + key_head * job.shelf.head_stride
         for j in range(begin, min(end, begin + BLOCK)):  # each later block by the one before
@@ -131,13 +136,18 @@ def decode_kernel(format: Format, width: int) -> Task:
         for start in range(begin, min(begin + size, end), BLOCK):
             count, mask = min(end - start, BLOCK), job.mask + (start if exists(job.mask) else 0)
             keys, values = all_keys + start * width, all_values + start * width
+            if has_list:
+                keys, values = gathered, gathered + ahead
+                for j in range(count):
+                    copy(keys + j * width, all_keys + chosen[1 + start + j] * width, width)
+                    copy(values + j * width, all_values + chosen[1 + start + j] * width, width)
             for head in range(0, group, 2):
                 other = min(group - 1 - head, 1)  # 0 if this head is the last, and so both
                 first, second = partials + head * stride, partials + (head + other) * stride
                 pair = across(queries + head * width, width, other, 2)
                 largest = score(pair, keys, count, job.scale, mask, scores)
 
-                spare[0], spare[1] = first[width], second[width]
+                spare[0], spare[1] = first[value_width], second[value_width]
                 before = _for_each(load(spare, None, 2))
                 largest, lanes = maximum(_largest(largest), before), fill(0.0, FLOAT32, PAIR)
                 for j in range(0, 2 * count, PAIR):
@@ -145,19 +155,19 @@ def decode_kernel(format: Format, width: int) -> Task:
                     store(scores + j, shares)
                     lanes += shares
                 store(spare, largest)
-                first[width], second[width] = spare[0], spare[KEYS]
+                first[value_width], second[value_width] = spare[0], spare[KEYS]
                 store(spare, exp(before - largest))
-                kept = first[width + 1] * spare[0], second[width + 1] * spare[KEYS]
+                kept = first[value_width + 1] * spare[0], second[value_width + 1] * spare[KEYS]
                 weigh(first, second, spare, scores, values, count)
-                first[width + 1] = kept[0] + total(_first(lanes))
-                second[width + 1] = kept[1] + total(_second(lanes))
+                first[value_width + 1] = kept[0] + total(_first(lanes))
+                second[value_width + 1] = kept[1] + total(_second(lanes))
 
     return decode
 
 
 @specialised
 def merge_kernel(width: int) -> Task:
-    """A task is one token's group of heads."""
+    """For values so wide. A task is one token's group of heads."""
     stride = width + STATE
 
     def merge(job: AttendJob, task: int) -> None:

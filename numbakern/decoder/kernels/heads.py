@@ -9,6 +9,7 @@ from ...codegen import (
     Bytes,
     Floats,
     Format,
+    Integers,
     Singles,
     Task,
     absolute,
@@ -23,6 +24,23 @@ from ...codegen import (
 
 NO_SCORE = -1e30  # where a running maximum starts. From -inf, a difference could be NaN.
 _LARGEST_HALF = 65504.0
+
+
+class Heads(NamedTuple):
+    """What the attention kernels are compiled for, beside the cache's dtype."""
+
+    width: int
+    values_from: int = 0  # if not 0, a value is its key from this channel on
+    are_chosen: bool = False  # whether a query may come with a list of the tokens that it sees
+
+    @property
+    def value_width(self) -> int:
+        return self.width - self.values_from
+
+
+class Chosen(NamedTuple):
+    tokens: Integers  # [queries, stride]: how many, and then their numbers. Null for all.
+    stride: int
 
 
 class Shelf(NamedTuple):
@@ -46,10 +64,11 @@ class AttendJob(NamedTuple):
     scale: float  # of the scores
     window: int
     mask: Bytes  # [past + tokens]: 0 for a token that nothing sees. It may be null.
+    chosen: Chosen
     sinks: Floats  # [heads], or null
-    out: Singles  # as the queries
+    out: Singles  # as the queries, but as wide as the values
     splits: int  # of each query's keys, among tasks
-    partials: Singles  # for each task and head of its group: `width` sums, a maximum and a total
+    partials: Singles  # for each task and head of its group: a value's sums, a maximum and a total
 
 
 class ShelveJob(NamedTuple):

@@ -39,7 +39,7 @@ from ...codegen import (
     store,
     where,
 )
-from .heads import NO_SCORE, AttendJob
+from .heads import NO_SCORE, AttendJob, Heads
 
 QUERIES = 64
 BLOCK = 32  # keys
@@ -104,8 +104,9 @@ def _softmax(scores: Pointer, count: int, largest: Pointer, mass: Pointer, kept:
 
 
 @specialised
-def prompt_kernel(format: Format, width: int) -> Task:
-    """`format` is the cache's, and `width` a head's."""
+def prompt_kernel(format: Format, heads: Heads) -> Task:
+    """`format` is the cache's."""
+    width, value_width, values_from = heads.width, heads.value_width, heads.values_from
     score, weigh = _product(width, 1, adds=False), _product(1, width, adds=True)
     square, panel_size = width * QUERIES, BLOCK * width
 
@@ -128,12 +129,12 @@ def prompt_kernel(format: Format, width: int) -> Task:
         for lane in range(QUERIES):  # spare lanes repeat the last query
             token, member = divmod(min(first + lane, all_queries - 1), job.group)
             head = key_head * job.group + member
-            starts[lane] = (token * job.key_heads * job.group + head) * width
+            starts[lane] = token * job.key_heads * job.group + head
             places[lane] = job.past + token
             largest[lane] = job.sinks[head] if has_sink else NO_SCORE
             mass[lane] = 1.0 if has_sink else 0.0
             for d in range(width):
-                queries[d * QUERIES + lane] = job.queries[starts[lane] + d] * job.scale
+                queries[d * QUERIES + lane] = job.queries[starts[lane] * width + d] * job.scale
                 sums[d * QUERIES + lane] = 0.0
 
         earliest, latest = places[0], places[QUERIES - 1]
@@ -145,12 +146,13 @@ def prompt_kernel(format: Format, width: int) -> Task:
             if exists(job.mask) or start + count - 1 > earliest or latest - start >= job.window:
                 _hide(job, scores, places, start, count)
             _softmax(scores, count, largest, mass, kept)
-            widen(pointer(job.shelf.values, format) + place, count, panel)
-            weigh(sums, panel, scores, width, count, kept)
+            if not values_from:
+                widen(pointer(job.shelf.values, format) + place, count, panel)
+            weigh(sums, panel + values_from, scores, value_width, count, kept)
 
         for lane in range(min(all_queries - first, QUERIES)):
             share = 1 / (mass[lane] or 1.0)  # or it sees nothing
-            for d in range(width):
-                job.out[starts[lane] + d] = sums[d * QUERIES + lane] * share
+            for d in range(value_width):
+                job.out[starts[lane] * value_width + d] = sums[d * QUERIES + lane] * share
 
     return attend

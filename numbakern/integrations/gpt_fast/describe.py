@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ...decoder import Description, Turns
+from ...decoder import Description, Norm, Turns
 from ...models import families
 from ...models.parts import EMBEDDING
 from ...moe.layer import ConditionalFeedForward, MoEFeedForward
@@ -114,7 +114,7 @@ def describe(model: Any, live: Live) -> Description:
         {"model_type": "mixtral", **sizes, **first}, live, live.dtype(EMBEDDING)
     )
     return found._replace(
-        norm=found.norm._replace(eps=model.norm.eps),
+        norm=Norm(model.norm.weight, model.norm.eps),
         frequencies=Turns(model.freqs_cis),
         rotates_neighbours=True,
     )

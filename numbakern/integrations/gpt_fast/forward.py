@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import Decoder
-from ...decoder.blocks.attention import KeysAndValues
+from ...decoder.states.keys import KeysAndValues
 from ...runtime.tensors import check, is_plain
 from .. import native
 from ..native import Path, State, Unsupported, Watch
@@ -32,7 +32,7 @@ class _Fixed(KeysAndValues):
             is_dense = tensor.is_contiguous() and not tensor.is_neg()
             if tensor.shape != (batch, heads, room, width) or not is_dense:
                 raise ValueError("the cache has another shape or layout")
-        super().__init__(own.k_cache, own.v_cache, None)
+        super().__init__(own.k_cache, own.v_cache, like.heads, None)
 
     def hold(self, *_: Any) -> None:
         raise ValueError("the cache is full, or cannot hold these values")

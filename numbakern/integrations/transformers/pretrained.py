@@ -15,13 +15,13 @@ from ...models.checkpoint import GGUFFile
 from ...models.gguf.errors import damaged
 from ...models.locating import folder_of, locate
 from ...models.options import Options
-from ...models.safetensors import files, saved, schemes
+from ...models.safetensors import files, saved, schemes, towers
 from . import checkpoint, completeness, folders, reading, tokenizers
 from .assembly import assemble, empty_model
 from .config import Int8Config
 
 
-def _through_transformers(name: str, options: Options) -> Any:
+def _through_transformers(name: str, options: Options, **text: Any) -> Any:
     quantization = Int8Config(
         options.linears, options.activation_dtype, options.modules_to_not_convert
     )
@@ -32,6 +32,7 @@ def _through_transformers(name: str, options: Options) -> Any:
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # its own error speaks only of this argument
         **options.hub,
+        **text,
     )
     if report["mismatched_keys"]:
         key, found, wanted = min(report["mismatched_keys"])
@@ -81,8 +82,11 @@ class Pretrained:
     def model(self) -> Any:
         """A float one is quantised as it loads."""
         options, config, fields = self.options, self.config, self.config.to_dict()
+        text = None if schemes.is_ours(fields) else towers.text_config(fields)
+        config = transformers.AutoConfig.for_model(**text) if text else config
         if not (self._file or schemes.is_ours(fields) or schemes.recognises(fields)):
-            return _through_transformers(self.name, options)
+            own = {"config": config, "key_mapping": towers.PREFIXES} if text else {}
+            return _through_transformers(self.name, options, **own)
         options.check_for_quantised(self.name)
         if self._file:
             model = empty_model(config, options.dtype or torch.float32)

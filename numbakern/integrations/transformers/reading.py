@@ -9,18 +9,19 @@ from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from ...models.safetensors import files, names
+from ...models.families import unused
+from ...models.safetensors import files, names, towers
 from ...models.safetensors.matrices import Source
 from ...models.safetensors.schemes import REMEDY, Scheme
 from ...models.safetensors.weights import FolderTensors
-from ...models.tensors import Stacks, Tensors
+from ...models.tensors import TABLES, Stacks, Tensors
 from .checkpoint import renamings
 from .config import Int8Config
 from .experts import Recipe
 from .placing import Weight
 from .selection import select, tied_head
 
-_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+_OF_A_STACK = re.compile(r"\.(experts\.|shard_)\d+\.")
 
 
 def _stacks(module: Any, recipe: Recipe) -> Stacks:
@@ -46,6 +47,15 @@ def taken(model: Any, tensors: Tensors) -> dict[str, Weight]:
             found[owner] = found.get(owner) or tensors.experts(owner, _stacks(module, layout))
         elif attribute == "weight" and (is_linear or module is model.get_input_embeddings()):
             found[key] = tensors.matrix(key, tuple(like.shape))
+        elif key.endswith(TABLES):
+            table = tensors.matrix(key, tuple(like.shape))
+            found[key] = (
+                table
+                if table.dim() == 2
+                else torch.cat([shard.to(like.dtype) * 1 for shard in table])
+            )
+        elif like.dtype is torch.int64:
+            found[key] = tensors.integers(key, tuple(like.shape))
         else:
             found[key] = tensors.floats(key, tuple(like.shape))
     tensors.finish()
@@ -71,19 +81,23 @@ def from_folder(model: Any, folder: Path, scheme: Scheme) -> dict[str, Weight]:
     conversions, known = get_model_conversion_mapping(model), model.state_dict().keys()
     converters = [rule for rule in conversions if isinstance(rule, WeightConverter)]
 
-    def rename(key: str) -> str:
-        name = key
+    whole = files.read_json(folder / "config.json")
+    config = towers.text_config(whole) or whole
+    idle = unused(config)
+
+    def rename(stored: str) -> str | None:
+        name = key = towers.text_name(stored, has_towers=True) if config is not whole else stored
+        if name is None or key is None or name.startswith(idle):
+            return None
         for rule in renamings(conversions):
             name = rule.rename_source_key(name)[0]
         name = key if key in known and name not in known else name
-        if not _OF_ONE_EXPERT.search(name) and any(
-            c.rename_source_key(name)[1] for c in converters
-        ):
+        if not _OF_A_STACK.search(name) and any(c.rename_source_key(name)[1] for c in converters):
             raise ValueError(f"{key} must be rearranged, so it cannot be read in place; {REMEDY}")
         return name
 
     mapped = files.mapped(folder)
-    drafts = names.draft_layers(files.read_json(folder / "config.json"))
+    drafts = names.draft_layers(config)
     with files.blaming(folder):
         _drop_copied_head(source := Source(names.renamed(mapped, rename, drafts), scheme), model)
         return taken(model, FolderTensors(source))

@@ -14,13 +14,15 @@ from ..settings import Settings, read_settings
 from ..tensors import Tensors, Unsupported
 
 _FOUND = (import_module(f".{file.name}", __name__).FAMILY for file in iter_modules(__path__))
-FAMILIES: dict[str, Family] = {family.model_type: family for family in _FOUND}
+FAMILIES: dict[str, Family] = {
+    name: family for family in _FOUND for name in (family.model_type, *family.aliases)
+}
 
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Settings]:
     """Raises Unsupported unless the decoder runs this family, and knows all these settings."""
     family = FAMILIES.get(str(config.get("model_type")))
-    if family is None or family.describe is None:
+    if family is None:
         raise Unsupported(f"the decoder does not know the family {config.get('model_type')}")
     return family, read_settings(config, family.settings)
 
@@ -28,7 +30,15 @@ def family_of(config: Mapping[str, Any]) -> tuple[Family, Settings]:
 def describe(config: Mapping[str, Any], tensors: Tensors, dtype: torch.dtype) -> Description:
     """Every tensor finds a place in it, or this raises."""
     family, settings = family_of(config)
-    assert family.describe
     description = family.describe(Parts(settings, tensors, dtype))
     tensors.finish()
     return description
+
+
+def unused(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Prefixes of tensors that its files may have, and that the model leaves out."""
+    try:
+        family, settings = family_of(config)
+    except Unsupported:
+        return ()
+    return tuple(f"{module}." for module in family.unused(settings))

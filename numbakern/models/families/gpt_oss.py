@@ -1,5 +1,7 @@
 """gpt-oss: sinks, a window in every other layer, and experts with biases and a clamp."""
 
+from functools import partial
+
 from ...decoder import Block, Description
 from ..family import Family
 from ..gguf import groups
@@ -69,6 +71,6 @@ FAMILY = Family(
             "self_attn.sinks": "attn_sinks.weight",
             "mlp.router": "ffn_gate_inp",
         },
-        yarn_truncates=False,
+        attention=partial(groups.attention, yarn_truncates=False),
     ),
 )

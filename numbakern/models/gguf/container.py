@@ -27,6 +27,9 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     data: Tensor  # uint8 [*shape[:-1], row_bytes]
 
+    def decoded(self) -> Tensor:
+        return decode(self.type, self.data)
+
 
 class Container(NamedTuple):
     path: Path

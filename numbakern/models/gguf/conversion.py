@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .groups import Fields, Group
+from ..cuts import Cut
+from .groups import Fields, Group, attention
+from .rotary import DIVISORS
 
 # transformers' name and the file's, of a module or else of a parameter. Those that start with
-# "model." or are the head lie outside the layers.
+# "model." or are the head lie outside the layers, and so in the file do those that start with "/".
 NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -33,12 +35,28 @@ NAMES = {
 }
 
 
+class Piece(NamedTuple):
+    """Some rows of a matrix, which are a tensor of their own in the file."""
+
+    name: str  # there, within its layer
+    rows: Cut
+    is_stack: bool = False  # a matrix for each of the ranges
+    is_transposed: bool = False
+
+    def shape(self, channels: int) -> tuple[int, ...]:
+        if not self.is_stack:
+            return sum(map(len, self.rows)), channels
+        sizes = len(self.rows[0]), channels
+        return len(self.rows), *(sizes[::-1] if self.is_transposed else sizes)
+
+
 class Undo(NamedTuple):
     """The original is `values(stored[rows][:, columns])`. Only small tensors change in value."""
 
     rows: Tensor | None = None
     columns: Tensor | None = None
     values: Callable[[Tensor], Tensor] | None = None
+    pieces: tuple[Piece, ...] = ()  # where the file does not have it whole
 
 
 def untransposed(outer: int, first: int, second: int, inner: int = 1) -> Tensor:
@@ -49,6 +67,12 @@ def untransposed(outer: int, first: int, second: int, inner: int = 1) -> Tensor:
 
 def unchanged(name: str, settings: Fields) -> Undo:
     return Undo()
+
+
+def offset_norms(name: str, settings: Fields) -> Undo:
+    """transformers adds 1 to a norm's weight, and the file has the sum."""
+    is_norm = "norm" in name.split(".")[-2] and not name.endswith("linear_attn.norm.weight")
+    return Undo(values=(lambda stored: stored - 1) if is_norm else None)
 
 
 def paired_rotary(name: str, settings: Fields) -> Undo:
@@ -65,7 +89,10 @@ class Conversion(NamedTuple):
     undo: Callable[[str, Fields], Undo] = unchanged  # for a parameter, by transformers' name
     names: Mapping[str, str] = NAMES
     told_by: tuple[str, ...] = ()  # keys that tell it from other families of its architecture
-    yarn_truncates: bool = True  # where the file does not say
+    attention: Group = attention  # the heads and the rotary positions, which are read first
+    fields: Mapping[str, str] = {}  # the family's own names for some of the usual ones
+    rotary_tensors: tuple[str, ...] = (DIVISORS,)  # which are read as settings
+    constants: Mapping[str, str] = {}  # the keys that hold its buffers of integers
 
     def name_in_file(self, parameter: str) -> str | None:
         prefix, name = "", parameter
@@ -73,6 +100,5 @@ class Conversion(NamedTuple):
             _, _, number, name = parameter.split(".", 3)
             prefix = f"blk.{number}."
         module, _, kind = name.rpartition(".")
-        if name in self.names:
-            return prefix + self.names[name]
-        return f"{prefix}{self.names[module]}.{kind}" if module in self.names else None
+        found = self.names.get(name) or (module in self.names and f"{self.names[module]}.{kind}")
+        return (prefix + found).rpartition("/")[2] if found else None

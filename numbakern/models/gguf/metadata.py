@@ -63,6 +63,16 @@ class Metadata:
             raise self.invalid(key, f"a whole number from {least} to {most}")
         return value
 
+    def counts(self, key: str, layers: int, *, least: int = 1, most: int = 2**20) -> list[int]:
+        """One for each layer, whether or not the file lists them."""
+        value = self.get(key)
+        values = value[:layers] if isinstance(value, list) else [value] * layers
+        if len(values) != layers or any(
+            type(n) is not int or not least <= n <= most for n in values
+        ):
+            raise self.invalid(key, f"a whole number from {least} to {most}, for each layer")
+        return values
+
     def positive(self, key: str, default: float = REQUIRED) -> float:
         """Writers put 0 for a number that is not set."""
         value = self.get(key, default)

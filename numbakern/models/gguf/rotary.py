@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..rotary import kept_by_llama3, yarn_gain
-from .container import Container, decode
 from .errors import damaged
 from .metadata import Metadata
 
@@ -21,14 +20,16 @@ def _llama3_divisors(theta: float, width: int, factor: float) -> Tensor:
     return (1 / (kept + (1 - kept) / factor)).float()
 
 
-def _from_divisors(file: Container, theta: float, width: int, context: int) -> dict[str, Any]:
+def read_divisors(keys: Metadata, tensors: dict[str, Any], name: str, width: int) -> Tensor:
+    if (found := list(tensors[name].shape) if name in tensors else "missing") != [width // 2]:
+        raise damaged(keys.path, f"{name} is {found}, not [{width // 2}]")
+    if not ((divisors := tensors[name].decoded()).isfinite() & (divisors > 0)).all():
+        raise damaged(keys.path, f"{name} holds other values than positive numbers")
+    return divisors
+
+
+def _from_divisors(divisors: Tensor, theta: float, width: int, context: int) -> dict[str, Any]:
     """A config holds no tensors, so find the settings that give this one."""
-    stored = file.tensors[DIVISORS]
-    if stored.shape != (width // 2,):
-        raise damaged(file.path, f"{DIVISORS} is {list(stored.shape)}, not [{width // 2}]")
-    divisors = decode(stored.type, stored.data)
-    if not (divisors.isfinite() & (divisors > 0)).all():
-        raise damaged(file.path, f"{DIVISORS} holds other values than positive numbers")
     factor = float(divisors.max())
     # The converter works in fp32, and a factor of 32 magnifies its rounding.
     if torch.allclose(divisors, _llama3_divisors(theta, width, factor), rtol=1e-5, atol=0):
@@ -68,7 +69,7 @@ def _yarn(keys: Metadata, factor: float, context: int, truncates: bool) -> dict[
 
 
 def read_rotary(
-    file: Container, keys: Metadata, width: int, context: int, yarn_truncates: bool
+    keys: Metadata, tensors: dict[str, Any], width: int, context: int, yarn_truncates: bool = True
 ) -> dict[str, Any]:
     theta = keys.positive("rope.freq_base", 10000.0)
     factor = keys.positive("rope.scaling.factor", keys.positive("rope.scale_linear", 1.0))
@@ -77,10 +78,12 @@ def read_rotary(
         raise keys.refusal("rope.scaling.type")
     is_scaled = kind == "yarn" or (kind == "linear" and factor != 1)
     scaling: dict[str, Any] = {"rope_type": "default"}
-    if DIVISORS in file.tensors:
+    if DIVISORS in tensors:
         if is_scaled:
             raise keys.refusal("rope.scaling.factor", f"which cannot be combined with {DIVISORS}")
-        scaling = _from_divisors(file, theta, width, context)
+        scaling = _from_divisors(
+            read_divisors(keys, tensors, DIVISORS, width), theta, width, context
+        )
     elif kind == "yarn":
         scaling = _yarn(keys, factor, context, yarn_truncates)
     elif is_scaled:

@@ -3,9 +3,8 @@
 from .container import Container
 from .conversion import Conversion
 from .errors import damaged
-from .groups import MAX_HEAD_WIDTH, MAX_HEADS, Fields
+from .groups import Fields
 from .metadata import Metadata
-from .rotary import read_rotary
 from .vocabulary import Vocabulary
 
 _MAX_LAYERS = 1024
@@ -20,6 +19,8 @@ _NEUTRAL = {
     "expert_shared_count": 0,
     "expert_shared_feed_forward_length": 0,
     "expert_gating_func": 1,  # softmax
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
     "expert_weights_norm": True,
     "expert_weights_scale": 1,
     "pooling_type": 0,  # none
@@ -34,22 +35,9 @@ def _layers(file: Container, keys: Metadata) -> int:
     """Without the last blocks, which only draft further tokens, if there are any such."""
     blocks = keys.count("block_count", most=_MAX_LAYERS)
     layers = blocks - keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
-    if (last := f"blk.{layers - 1}.attn_norm.weight") not in file.tensors:
-        raise damaged(file.path, f"its block_count is {blocks}, but {last} is missing")
+    if not any(name.startswith(f"blk.{layers - 1}.") for name in file.tensors):
+        raise damaged(file.path, f"its block_count is {blocks}, but blk.{layers - 1} is missing")
     return layers
-
-
-def _attention(keys: Metadata, hidden: int) -> Fields:
-    heads = keys.count("attention.head_count", most=MAX_HEADS)
-    groups = keys.count("attention.head_count_kv", heads)
-    if heads % groups:
-        raise keys.invalid("attention.head_count_kv", f"a divisor of the {heads} heads")
-    width = keys.count("attention.key_length", hidden // heads, most=MAX_HEAD_WIDTH)
-    if width % 2:
-        raise damaged(keys.path, f"its heads are {width} wide, which is odd")
-    if keys.count("attention.value_length", width) != width:
-        raise keys.refusal("attention.value_length", f"and keys are {width} wide")
-    return {"num_attention_heads": heads, "num_key_value_heads": groups, "head_dim": width}
 
 
 def read_settings(file: Container, family: Conversion, vocabulary: Vocabulary) -> Fields:
@@ -57,7 +45,7 @@ def read_settings(file: Container, family: Conversion, vocabulary: Vocabulary) -
     hidden, context = keys.count("embedding_length"), keys.count("context_length", most=2**32)
     if keys.get("vocab_size", size := len(vocabulary.tokens)) != size:
         raise keys.invalid("vocab_size", f"the number of its tokens, {size}")
-    fields: Fields = _attention(keys, hidden) | {
+    fields: Fields = {
         "vocab_size": size,
         "hidden_size": hidden,
         "num_hidden_layers": _layers(file, keys),
@@ -68,12 +56,10 @@ def read_settings(file: Container, family: Conversion, vocabulary: Vocabulary) -
         "eos_token_id": vocabulary.roles.get("eos"),
         "pad_token_id": None,  # an id here would keep gradients from that row of the embedding
     }
-    width = fields["head_dim"]
-    fields["rope_parameters"] = read_rotary(file, keys, width, context, family.yarn_truncates)
-    for group in family.settings:
+    for group in (family.attention, *family.settings):
         fields |= group(keys, file.tensors, fields)
-    keys.insist(_NEUTRAL | {"rope.dimension_count": width})
+    keys.insist(_NEUTRAL | {"rope.dimension_count": fields.get("head_dim")})
     for key in keys.unread():
         if key not in _WITHOUT_EFFECT:
             raise keys.refusal(key, "a setting that numbakern does not know for this family")
-    return fields
+    return {family.fields.get(name, name): value for name, value in fields.items()}

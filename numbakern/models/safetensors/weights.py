@@ -1,5 +1,7 @@
 """A folder's tensors as weights. It holds experts fused, or one by one."""
 
+from itertools import count, takewhile
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,23 @@ class FolderTensors(Tensors):
     def has(self, name: str) -> bool:
         return self.source.has(name)
 
+    def _shards(self, stem: str, shape: Shape) -> Tensor:
+        """A table that is too large for one file. Shards of one size stay apart, as a stack."""
+        names = takewhile(self.has, (f"{stem}.shard_{number}.weight" for number in count()))
+        sizes = {name: len(self.source.tensors.get(name, ())) for name in names}
+        if sum(sizes.values()) != shape[0]:
+            raise ValueError(f"the shards of {stem} must have {shape[0]} rows in all")
+        parts = [self.source.matrix(name, (rows, shape[1])) for name, rows in sizes.items()]
+        if len(set(sizes.values())) == 1:
+            return self.source.weight(stacked(stem, parts))
+        return torch.cat([self.source.weight(part).dequantize() for part in parts])
+
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        return self.source.take(name, shape).to(torch.int64, copy=True)
+
     def matrix(self, name: str, shape: Shape) -> Tensor:
+        if self.has(f"{(stem := name.removesuffix('.weight'))}.shard_0.weight"):
+            return self._shards(stem, shape)
         return self.source.weight(self.source.matrix(name, shape))
 
     def floats(self, name: str, shape: Shape) -> Tensor:
@@ -58,21 +76,23 @@ class FolderTensors(Tensors):
         ]
 
     def experts(self, name: str, stacks: Stacks) -> Experts:
-        (count, inner, dim), halves = stacks[:3], stacks.halves
+        (experts, inner, dim), halves = stacks[:3], stacks.halves
         if self.has(f"{name}.down_proj"):
             key = "gate_up_proj" if stacks.is_gated else "up_proj"
-            first = self._fused(f"{name}.{key}", (count, inner * len(halves), dim), stacks, halves)
-            [last] = self._fused(f"{name}.down_proj", (count, dim, inner), stacks, (slice(None),))
+            first = self._fused(
+                f"{name}.{key}", (experts, inner * len(halves), dim), stacks, halves
+            )
+            [last] = self._fused(f"{name}.down_proj", (experts, dim, inner), stacks, (slice(None),))
         else:
             is_numbered = self.has(f"{name}.0.w2.weight")
             gate, down, up = (
                 ("w1", "w2", "w3") if is_numbered else ("gate_proj", "down_proj", "up_proj")
             )
             first = [
-                self._apart(f"{name}.*.{key}", (count, inner, dim), stacks.has_bias)
+                self._apart(f"{name}.*.{key}", (experts, inner, dim), stacks.has_bias)
                 for key in ((gate, up) if stacks.is_gated else (up,))
             ]
-            last = self._apart(f"{name}.*.{down}", (count, dim, inner), stacks.has_bias)
+            last = self._apart(f"{name}.*.{down}", (experts, dim, inner), stacks.has_bias)
         (w1, bias1), (w2, bias2) = first[0], last
         w3, bias3 = first[1] if stacks.is_gated else (None, None)
         return Experts(w1, w2, w3, None, None, None, bias1=bias1, bias2=bias2, bias3=bias3)

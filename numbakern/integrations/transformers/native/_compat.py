@@ -18,7 +18,9 @@ from ....runtime._compat import MODULES, forward_hooks
 from ...native.watch import Entry
 from ...subclassing import own_class
 
-_AUTHORS = ("transformers", "kernels", "torch", "peft", "numbakern")  # kernels is their own hub
+# "kernels" is transformers' own hub.
+_AUTHORS = ("transformers", "kernels", "accelerate", "torch", "peft", "numbakern")
+_DECLARERS = ("typing", "dataclasses")  # whose functions run only on import
 _REGISTRIES = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
 _STEPS = (  # of transformers' loop over tokens, which a model may override
     "prepare_inputs_for_generation",
@@ -59,7 +61,7 @@ def _author(thing: Any) -> str:
 
 def is_original(function: Any) -> bool:
     """Whether a function, and all that it wraps, comes from the libraries whose code we know."""
-    while _author(function) in _AUTHORS:
+    while _author(function) in _AUTHORS or hasattr(function, "cache_info"):
         if not hasattr(function, "__wrapped__"):
             return True
         function = function.__wrapped__
@@ -77,7 +79,7 @@ def has_its_own_forward(kind: type) -> bool:
 def functions_in_use(config: Any) -> Iterator[tuple[str, Any]]:
     """Those that a model's modules call by name: its file's, and the registered attention."""
     for name, value in vars(modeling_module(config)).items():
-        if callable(value) and not isinstance(value, type) and _author(value) != "typing":
+        if callable(value) and not isinstance(value, type) and _author(value) not in _DECLARERS:
             yield name, value if getattr(value, "__name__", name) == name else None
     name = attention_implementation(config)
     yield from ((f"{name} attention", table[name]) for table in _REGISTRIES if name in table)

@@ -64,7 +64,10 @@ def _gather(live: Live, name: str, wrapper: Any, blank: Any, config: Any) -> Non
 def describe(model: Any, live: Live) -> Description:
     """Raises Unsupported unless every module and setting is one that we know."""
     config = model.config
-    families.family_of(settings := vars(config) | {"model_type": config.model_type})
+    settings = vars(config) | {"model_type": config.model_type}
+    if per_layer := config.to_dict().get("per_layer_config"):
+        settings["per_layer_config"] = per_layer
+    families.family_of(settings)
     if (implementation := _compat.attention_implementation(config)) not in ("eager", "sdpa"):
         raise Unsupported(f"attention is implemented by {implementation}")
     for name, function in _compat.functions_in_use(config):

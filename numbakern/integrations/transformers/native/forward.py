@@ -79,7 +79,7 @@ def _natively(model: Any, state: State, given: dict[str, Any]) -> Any:
     except (TypeError, ValueError) as error:  # such as a float mask, which transformers takes
         raise Unsupported(str(error)) from error
     if theirs is not None:
-        caches.give_back(theirs, cache, past)
+        caches.give_back(theirs, decoder, cache, past)
     is_moe = hasattr(config, "output_router_logits")
     kind = MoeCausalLMOutputWithPast if is_moe else CausalLMOutputWithPast
     output = kind(logits=logits, **{_compat.cache_name(model.__class__): theirs})

@@ -51,6 +51,9 @@ def _checked(model: Any, ids: Tensor, call: _Call, inputs: dict[str, Any]) -> De
     if (mask := inputs.get("attention_mask")) is not None and mask.is_floating_point():
         raise Unsupported("the mask is of floats")
     decoder = vars(model)[STATE].decoder(model)
+    long = decoder.description.long_frequencies, decoder.description.long_after
+    if long[0] is not None and ids.shape[1] <= long[1] < config.max_length:
+        raise Unsupported("the model may have to read the sequence again, with other frequencies")
     caches.check(inputs.get(_compat.cache_name(model.__class__)), decoder.new_cache(len(ids)))
     return decoder
 
@@ -73,7 +76,7 @@ def _logits(
                     mask = torch.nn.functional.pad(mask, (0, 1), value=True)
                 yield decoder(ids, cache, positions=positions, mask=mask)
         finally:
-            caches.give_back(theirs, cache, past)
+            caches.give_back(theirs, decoder, cache, past)
 
 
 def _choose(scores: Tensor, is_sampled: bool) -> Tensor:

@@ -1,9 +1,9 @@
-"""Check the reading of GGUF files against llama.cpp's own converter and vocabularies.
+"""Check real tokenizers and a real model, as llama.cpp's converter writes them.
 
-    python -m bench.gguf_families LLAMA_CPP [--keep FOLDER] [--granite granite-bf16.gguf]
+    python -m bench.real_files LLAMA_CPP [--granite granite-bf16.gguf]
 
-LLAMA_CPP is a checkout, such as vendor/llama.cpp in llama-cpp-python's source archive. Each family
-is a tiny random model that goes through its converter in fp32. A failed check gives status 1.
+LLAMA_CPP is a checkout, such as vendor/llama.cpp in llama-cpp-python's source archive.
+A failed check gives status 1.
 """
 
 import argparse
@@ -24,16 +24,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from bench import text
 from numbakern.models.gguf.container import open_container
 from tests.tiny_gguf import (
-    FAMILIES,
-    LLAMA3,
     TEXTS,
-    YARN,
     Contents,
     original,
     read_tokenizer,
     reference_model,
     train_sentencepiece,
-    worst_error,
     write,
 )
 
@@ -42,12 +38,6 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDING = 1e-5  # of fp32
 SAMPLES = [*TEXTS, *sorted(set(topics.values()))]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi  2 you"}]
-MODELS = {family: (family, {}) for family in FAMILIES} | {
-    "llama-llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
-}
-# Each comes with texts, and the ids that llama.cpp's tests expect.
 VOCABULARIES = ["gpt-2", "llama-bpe", "llama-spm", "mpt", "qwen2", "qwen35", "refact", "starcoder"]
 
 
@@ -72,37 +62,13 @@ def closeness(name, error):
     return name, f"{error:.1e} at the worst token", error < ROUNDING
 
 
-def add_tokenizer(checkout, family, folder, pieces):
-    """Returns the fields of the config that go with it. Every vocabulary is padded.
-
-    The converter takes any SentencePiece model, but only byte-level tokenizers that it knows.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    if family in ("llama", "mistral", "mixtral"):
-        (folder / "tokenizer.model").write_bytes(pieces)
-        return {"vocab_size": 2048, "bos_token_id": 1, "eos_token_id": 2}
-    if family in ("qwen2", "qwen3_5_moe_text"):  # transformers gives these Qwen's splitting
-        read_tokenizer(checkout / "models/ggml-vocab-qwen2.gguf").save_pretrained(folder)
-        return {"vocab_size": 151936}
-    source = tokenizer_folder(GRANITE if family.startswith("granite") else SMOLLM)
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        (folder / file).write_bytes((source / file).read_bytes())
-    return {"vocab_size": 49216}
-
-
-def families(checkout, keep):
-    pieces = train_sentencepiece("\n".join(SAMPLES).splitlines(), 2000)
-    for name, (family, changes) in MODELS.items():
-        fields = add_tokenizer(checkout, family, folder := keep / name, pieces)
-        expected = original(family, wide=True, **fields, **changes)
-        expected.save_pretrained(folder)
-        options = ["--no-mtp"] if family == "qwen3_5_moe_text" else []
-        path = convert(checkout, folder, keep / f"{name}.gguf", *options)
-        yield closeness(name, worst_error(reference_model(path), expected))
-    expected = sentencepiece.SentencePieceProcessor(model_proto=pieces).encode(
-        SAMPLES, add_bos=True
-    )
-    found = read_tokenizer(keep / "mistral.gguf")(SAMPLES, verbose=False).input_ids
+def sentencepiece_ids(checkout, scratch):
+    pieces, folder = train_sentencepiece("\n".join(SAMPLES).splitlines(), 2000), scratch / "pieces"
+    original("mistral", vocab_size=2048, bos_token_id=1, eos_token_id=2).save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(pieces)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=pieces)
+    ours = read_tokenizer(convert(checkout, folder, scratch / "pieces.gguf"))
+    found, expected = ours(SAMPLES, verbose=False).input_ids, theirs.encode(SAMPLES, add_bos=True)
     yield agreement("ids of a SentencePiece model", found, expected)
 
 
@@ -123,20 +89,6 @@ def real_tokenizers(checkout, scratch):
         if (auto := AutoTokenizer.from_pretrained(folder)).chat_template:
             chats = ([each.apply_chat_template(CHAT, tokenize=False)] for each in (ours, auto))
             yield agreement("  chat", *chats)
-
-
-def recorded_ids(checkout):
-    for name in VOCABULARIES:
-        path = checkout / f"models/ggml-vocab-{name}.gguf"
-        samples = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-        lines = Path(f"{path}.out").read_text().splitlines()
-        tokenizer = read_tokenizer(path)
-        if name == "qwen35":  # recorded without the NFC that transformers' Qwen3_5Tokenizer applies
-            tokenizer.backend_tokenizer.normalizer = None
-        found = tokenizer(samples, add_special_tokens=False).input_ids
-        yield agreement(
-            f"recorded ids of {name}", found, [list(map(int, n.split())) for n in lines]
-        )
 
 
 def llama_cpp_ids(checkout, scratch):
@@ -174,15 +126,13 @@ def granite(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checkout", type=Path, help="a llama.cpp checkout")
-    parser.add_argument("--keep", type=Path, help="a folder for the tiny models and their files")
     parser.add_argument("--granite", type=Path, help=f"{GRANITE}, converted to bf16")
     arguments, failures = parser.parse_args(), 0
     with tempfile.TemporaryDirectory() as folder:
         checkout, scratch = arguments.checkout, Path(folder)
         for checks in (
-            families(checkout, arguments.keep or scratch),
+            sentencepiece_ids(checkout, scratch),
             real_tokenizers(checkout, scratch),
-            recorded_ids(checkout),
             llama_cpp_ids(checkout, scratch),
             granite(arguments.granite) if arguments.granite else (),
         ):

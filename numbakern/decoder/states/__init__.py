@@ -1,0 +1,1 @@
+"""The kinds of `State`, which several kinds of block share."""

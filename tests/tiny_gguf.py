@@ -3,7 +3,6 @@
     path = tiny_gguf(tmp_path / "model.gguf", "qwen3_moe", "Q4_K", wide=True)
 
 To make an unusual or a bad file, change what `converted(original(family))` returns, and `write` it.
-The conversion here shares nothing with numbakern: names come from the `gguf` package.
 """
 
 import copy
@@ -26,23 +25,10 @@ import numbakern
 from numbakern.integrations.transformers.tokenizers import for_transformers
 from numbakern.models.gguf import tokenizer, vocabulary
 from numbakern.models.gguf.container import open_container
+from tests.tiny_conversion import ARCHITECTURES, keys_and_tensors
 from tests.tiny_families import NEWER
 from tests.tiny_models import outputs, randomised
 
-ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen2_moe": "qwen2moe",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5_moe_text": "qwen35moe",
-    "granite": "granite",
-    "granitemoe": "granitemoe",
-    "olmoe": "olmoe",
-    "gpt_oss": "gpt-oss",
-}
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -52,7 +38,8 @@ LLAMA3 = {
     "original_max_position_embeddings": 8192,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
-FAMILIES = list(ARCHITECTURES)
+FAMILIES = [*(name for name in ARCHITECTURES if name not in NEWER), "qwen3_5_moe_text"]
+NEWER_FILES = [name for name in NEWER if name.partition("+")[0] in ARCHITECTURES]
 VOCABULARY_SIZE = 320
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -178,109 +165,10 @@ def tokenizer_keys(pre="qwen2", size=VOCABULARY_SIZE):
     }
 
 
-_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.clamp_kqv": "clip_qkv",
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-    "expert_count": "num_experts num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "rope.freq_base": "rope_theta",
-    "ssm.conv_kernel": "linear_conv_kernel_dim",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
-}
-_SCALING_KEYS = {
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
-
-
-def _settings(config):
-    fields = config.to_dict() | config.rope_parameters
-    keys = _KEYS | (_SCALING_KEYS if fields["rope_type"] in ("linear", "yarn") else {})
-    settings = {k: fields[n] for k, names in keys.items() for n in names.split() if fields.get(n)}
-    if config.model_type == "qwen3_5_moe_text":
-        settings |= {
-            "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-            "attention.recurrent_layers": ["linear" in kind for kind in config.layer_types],
-            "rope.dimension_count": config.head_dim // 4,
-            "rope.dimension_sections": [11, 11, 10, 0],
-        }
-    return settings
-
-
-def _apart(name, weight, config):
-    """Experts as [E, out, in], with gate and up each by itself."""
-    stem, is_experts, kind = name.replace("block_sparse_moe", "mlp").partition(".experts.")
-    if not is_experts:
-        return {name: weight}
-    suffix, alternates = "bias" if "bias" in kind else "weight", config.model_type == "gpt_oss"
-    if alternates and suffix == "weight":
-        weight = weight.mT
-    parts = {"down": weight}
-    if kind.startswith("gate_up"):
-        gate, up = (weight[:, ::2], weight[:, 1::2]) if alternates else weight.chunk(2, dim=1)
-        parts = {"gate": gate, "up": up}
-    return {f"{stem}.experts.{part}_proj.{suffix}": value for part, value in parts.items()}
-
-
-def _changed(name, weight, config):
-    if ARCHITECTURES[config.model_type] in ("llama", "granite", "granitemoe"):
-        heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
-        if "q_proj" in name or "k_proj" in name:
-            return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-    if config.model_type != "qwen3_5_moe_text":
-        return weight
-    if "linear_attn" not in name:
-        return weight + 1 if "norm" in name else weight
-    groups, heads = config.linear_num_key_heads, config.linear_num_value_heads
-
-    def dealt(rows):
-        return rows.unflatten(0, (groups, heads // groups, -1)).transpose(0, 1).flatten(0, 2)
-
-    if "qkv" in name or "conv1d" in name:
-        values = heads * config.linear_value_head_dim
-        return torch.cat([weight[:-values], dealt(weight[-values:])]).squeeze()
-    if "out_proj" in name:
-        return dealt(weight.T).T
-    return weight if "norm" in name else dealt(-weight.exp() if "A_log" in name else weight)
-
-
 def converted(model):
-    config = model.config
-    architecture = ARCHITECTURES[config.model_type]
-    (known,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names, tensors = gguf.get_tensor_name_map(known, config.num_hidden_layers), {}
-    for parameter, whole in model.named_parameters():
-        for name, weight in _apart(parameter, whole.detach(), config).items():
-            alias = name.replace("dt_bias", "dt_proj.bias").replace("sinks", "sinks.weight")
-            alias = alias.replace("block_sparse_moe.router", "mlp.gate")
-            target = names.get_name(alias, try_suffixes=(".weight", ".bias"))
-            tensors[target] = _changed(name, weight, config)
-    if config.rope_parameters["rope_type"] == "llama3":
-        steps = torch.arange(0, config.head_dim, 2) / config.head_dim
-        unscaled = config.rope_parameters["rope_theta"] ** -steps
-        divisors = unscaled / model.model.rotary_emb.inv_freq
-        tensors["rope_freqs.weight"] = divisors.clamp(1, config.rope_parameters["factor"])
-    metadata = {f"{architecture}.{key}": value for key, value in _settings(config).items()}
+    architecture = ARCHITECTURES[model.config.model_type]
+    settings, tensors = keys_and_tensors(model)
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     keys = tokenizer_keys("qwen35" if architecture == "qwen35moe" else "qwen2")
     return Contents({"general.architecture": architecture, **metadata, **keys}, tensors)
 
@@ -340,7 +228,7 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
         is_wide = type(value) is list and any(type(n) is int and n >= 2**31 for n in value)
         writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
     for name, tensor in contents.tensors.items():
-        is_small = tensor.dim() == 1 or re.search("bias|gate_inp|conv1d", name)
+        is_small = tensor.dim() == 1 or re.search(r"bias|gate_inp|conv1d|\.conv\.", name)
         type_name = "F32" if is_small else types(name) if callable(types) else types
         kind = gguf.GGMLQuantizationType[type_name]
         if tensor.is_meta:

@@ -46,6 +46,9 @@ class State(Protocol):
 
     def restore(self, saved: tuple[Tensor, ...], length: int) -> None: ...
 
+    def separate(self, length: int) -> None:
+        """As a shallow copy, take memory of its own for what it holds of so many tokens."""
+
 
 class Cache:
     """What a `Decoder` has seen of a sequence, or of a batch. `Decoder.new_cache` makes one.
@@ -134,6 +137,9 @@ class Cache:
 
     def fork(self, length: int) -> "Cache":
         """A cropped copy. The two share what was saved, which nothing writes to."""
-        other = copy.deepcopy(self, {id(parts): parts for parts in self._saved.values()})
+        other = copy.copy(self)
+        other.states = [*map(copy.copy, self.states)]
         other.crop(length)
+        for state in other.states:
+            state.separate(length)
         return other

@@ -17,15 +17,24 @@ import torch
 
 import numbakern
 from numbakern.integrations.transformers.native import which_path
-from tests.tiny_families import NEWER, QWEN4
-from tests.tiny_gguf import FAMILIES, LLAMA3, YARN, original, reference_model, tokenizer_keys
+from numbakern.models.gguf.container import open_container
+from tests.tiny_conversion import keys_and_tensors
+from tests.tiny_families import QWEN4
+from tests.tiny_gguf import (
+    FAMILIES,
+    LLAMA3,
+    NEWER_FILES,
+    YARN,
+    original,
+    reference_model,
+    tokenizer_keys,
+)
 from tests.tiny_models import edit_config
 
 pytestmark = pytest.mark.long
 CHECKOUT = Path(os.environ.get("LLAMA_CPP", "llama.cpp"))
 IDS = torch.randint(3, 320, (1, 40), generator=torch.Generator().manual_seed(1))
 EXACT = {"activation_dtype": torch.int16}
-WITHOUT_A_CONVERTER = {"qwen4_text", "gemma4_unified_text"}
 # llama.cpp has one width for the delta net's keys and values, and its own ideas of some settings.
 DELTA = {"linear_key_head_dim": 32, "head_dim": 64}
 CHANGES = {
@@ -36,11 +45,7 @@ CHANGES = {
     "glm4_moe": {"head_dim": 64},
     "olmoe": {"num_key_value_heads": 4},
 }
-MODELS = {
-    name: (name, CHANGES.get(name, {}))
-    for name in {**dict.fromkeys(FAMILIES), **NEWER}
-    if name not in WITHOUT_A_CONVERTER
-} | {
+MODELS = {name: (name, CHANGES.get(name, {})) for name in (*FAMILIES, *NEWER_FILES)} | {
     "llama-llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
@@ -133,3 +138,14 @@ def test_on_a_q4_k_m_file_we_are_about_as_near_its_weights_as_llama_cpp(name, co
     theirs = errors(llama_cpp_logits(path), expected).median()
     for ours in (decoded(path), numbakern.load(path)[0](IDS).logits):
         assert errors(ours, expected).median() < 1.25 * theirs < 0.2
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "fused" not in name])
+def test_the_tensors_of_our_tiny_files_are_the_converters(name, converted):
+    _, ours = keys_and_tensors(float_model(name))
+    theirs = open_container(converted(name)).tensors
+    if "gemma4" in name:  # it leaves the experts' gate and up as one
+        ours, theirs = ({k: t[k] for k in t if "_exps.weight" not in k} for t in (ours, theirs))
+    assert ours.keys() == theirs.keys()
+    for key, stored in theirs.items():
+        torch.testing.assert_close(ours[key].squeeze(), stored.decoded().squeeze(), msg=key)

@@ -90,6 +90,10 @@ class Pooled:
     def restore(self, saved: tuple[Tensor, ...], length: int) -> None:
         pass
 
+    def separate(self, length: int) -> None:
+        whole = self.keys[:, : length // self.group]
+        self.hold(whole, whole.shape[1])
+
 
 class _Entry(NamedTuple):
     score: float

@@ -81,6 +81,9 @@ class KeysAndValues:
     def restore(self, saved: tuple[Tensor, ...], length: int) -> None:
         self.hold(saved or self.span(self.first, self.first), length, 0)
 
+    def separate(self, length: int) -> None:
+        self.hold(self.span(self._oldest_seen(length), length), length, 0)
+
     def span(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
         start = max(start, self.first)
         at, count = start - self.first, stop - start

@@ -59,3 +59,6 @@ class Recurrent:
         self.values = zeros(tuple(self.values.shape), self.values.dtype)
         if saved:
             self.values.copy_(saved[0])
+
+    def separate(self, length: int) -> None:
+        self.restore((self.values,), length)

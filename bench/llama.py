@@ -6,7 +6,9 @@ archive. The other types are made beside it. Without it, this peer is shown as s
 
 import ctypes
 import os
+import re
 import weakref
+from collections import deque
 from itertools import product
 from pathlib import Path
 
@@ -19,14 +21,14 @@ SETTINGS = {
     f"llama.cpp, {'repacked' if repacks else 'plain'}{', flash' * flash}": (repacks, flash)
     for repacks, flash in product((True, False), repeat=2)
 }
-_quiet = []
+_quiet, _log = [], deque(maxlen=9999)
 
 
 def _library():
     import llama_cpp
 
     if not _quiet:
-        _quiet.append(llama_cpp.llama_log_callback(lambda *_: None))
+        _quiet.append(llama_cpp.llama_log_callback(lambda _, line, __: _log.append(line)))
         llama_cpp.llama_log_set(_quiet[0], None)
         llama_cpp.llama_backend_init()
     return llama_cpp
@@ -51,7 +53,7 @@ class Llama:
         loading, running = c.llama_model_default_params(), c.llama_context_default_params()
         loading.use_extra_bufts, running.flash_attn_type = repacks, int(flash)
         running.n_ctx, running.n_seq_max = room * sequences, sequences
-        running.kv_unified = is_unified
+        running.kv_unified, running.swa_full = is_unified, False  # as its own programs have it
         running.n_threads = running.n_threads_batch = torch.get_num_threads()
         model = c.llama_model_load_from_file(bytes(path), loading)
         self.context, self.length = c.llama_init_from_model(model, running), 0
@@ -92,6 +94,14 @@ class Llama:
         room, self.length = state
         if not self.c.llama_state_seq_set_data(self.context, room, len(room), sequence):
             raise RuntimeError("llama.cpp could not restore its cache")
+
+
+def cache_bytes(path, room):
+    """Its keys, values and recurrent states, as its log gives them."""
+    _log.clear()
+    Llama(path, room, repacks=False)
+    sizes = re.findall(rb"CPU (?:KV|RS) buffer size = *([\d.]+) MiB", b"".join(_log))
+    return sum(map(float, sizes)) * 2**20
 
 
 def repeated(path, tokens, times, flash):

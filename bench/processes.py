@@ -11,12 +11,16 @@ import time
 import torch
 import torch.distributed as dist
 
+import numbakern
+from bench import real_sizes
+from numbakern.integrations.transformers import which_path
 from numbakern.moe import forward, loops, shard_experts
 from numbakern.optim import FusedAdamW
 from numbakern.quantized import planning
 from numbakern.quantized.planning import viewed
 from numbakern.speedtest import layers
 from numbakern.speedtest import optimizers as shared
+from numbakern.speedtest.models import generating
 from numbakern.speedtest.timing import OURS, Contender, Result, race
 
 FIRST_CALLS = {
@@ -89,6 +93,25 @@ def _in_step(function, turns):
     return statistics.median(times)
 
 
+@torch.no_grad()
+def _sharded_decoder(rank, path):
+    """Two layers of Mixtral's widths through `generate()`, on one thread for each rank."""
+    whole, part = numbakern.load(path)[0], shard_experts(numbakern.load(path)[0])
+    if which_path(part) != "the native decoder":
+        raise RuntimeError(f"the sharded model runs on {which_path(part)}")
+    runs = {
+        "two ranks": generating(part, [[5]], 16).run,
+        "one rank": generating(whole, [[5]], 16).run if rank == 0 else lambda _: None,
+    }
+    rounds = [{name: _in_step(run, 2) for name, run in runs.items()} for _ in range(6)]
+    return [
+        Result(
+            "Sharded decoder, tokens/s", "Mixtral", 16, n, statistics.median(r[n] for r in rounds)
+        )
+        for n in runs
+    ]
+
+
 def _rank(rank, store):
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -125,6 +148,7 @@ def _rank(rank, store):
         )
     )
 
+    results += _sharded_decoder(rank, f"{store}.gguf")
     mesh = dist.init_device_mesh("cpu", (2,))
     for tensors, size in ((500, 1 << 10), (4, 1 << 24)):
         params = []
@@ -152,7 +176,8 @@ def _rank(rank, store):
 
 
 def two_ranks():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, real_sizes.file_of("Mixtral-8x7B") as path:
+        os.symlink(path, f"{folder}/store.gguf")
         torch.multiprocessing.spawn(_rank, (f"{folder}/store",), nprocs=2)
         with open(f"{folder}/store.json") as file:
             yield from (Result(**row) for row in json.load(file))

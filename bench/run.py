@@ -63,6 +63,7 @@ SECTIONS = {
     "backends": ("threads", "backends", (), {}),
     "busy": ("threads", "busy_machine", (), {}),
     "start-up": ("processes", "start_up", (), {}),
+    "first-token": ("commands", "first_token", (), {}),
     "release": ("regressions", "in_one_process", (), {}),
     "release-processes": ("regressions", "in_several", (), {}),
     "serial": ("processes", "serial_share", (), {}),

@@ -1,105 +1,101 @@
-"""Two random layers of large models in Q4_K_M, beside llama.cpp on the same file and the limit."""
+"""Each family at its real widths in Q4_K_M, beside llama.cpp on the same file and the read limit.
 
+A model of a few layers would be mostly its sampler, so both sides are given their tokens: ours
+through `Decoder.step`, and llama.cpp through `llama_decode`. Set SHAPES to a pattern to pick some.
+"""
+
+import os
 import re
-import tempfile
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import numbakern
-from bench import decoding, llama
-from numbakern.integrations.transformers.native import which_path
-from numbakern.speedtest.models import generating
-from numbakern.speedtest.timing import OURS, race, relative_error
-from tests.tiny_gguf import VOCABULARY_SIZE, converted, write
+from bench import llama, real_sizes
+from numbakern.decoder import Feed
+from numbakern.speedtest.models import limits
+from numbakern.speedtest.timing import OURS, Contender, Result, race, relative_error
+
+SUITE, MEMORY = "Real widths in Q4_K_M, tokens/s", "A sequence of 2,048 tokens, MB"
+NEW_TOKENS, PROMPT, DEPTH, SECONDS = 16, 512, 2048, 1.5
+ROOM = 4096  # for a deep sequence, which grows while it is being timed
 
 
-class Shape(NamedTuple):
-    family: str
-    sizes: dict
-    types: dict  # the matrices that Q4_K_M does not keep in Q4_K, by patterns of their names
-    new_tokens: int
-    prompt: int
+class Ours:
+    """With the methods of `llama.Llama`."""
+
+    def __init__(self, decoder):
+        self.decoder, self.cache = decoder, decoder.new_cache()
+
+    @property
+    def length(self):
+        return self.cache.length
+
+    def clear(self):
+        self.cache.crop(0)
+
+    def feed(self, rows, keeps_all=False):
+        return self.decoder.step([Feed(rows[0], self.cache, len(rows[0]) if keeps_all else 1)])
 
 
-# Q4_K_M gives more bits to half of the layers, and to the attention of a model with eight experts.
-SHAPES = {
-    "Qwen3-30B-A3B": Shape(
-        "qwen3_moe",
-        {
-            "hidden_size": 2048,
-            "moe_intermediate_size": 768,
-            "num_key_value_heads": 4,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "norm_topk_prob": True,
-        },
-        {"1.ffn_down": "Q6_K", "1.attn_v": "Q6_K"},
-        new_tokens=64,
-        prompt=512,
-    ),
-    "Mixtral-8x7B": Shape(
-        "mixtral",
-        {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
-        {"1.ffn_down": "Q6_K", "attn_k": "Q8_0", "attn_v": "Q8_0", "attn_output": "Q5_K"},
-        new_tokens=16,
-        prompt=128,
-    ),
-}
-_COMMON = {"num_hidden_layers": 2, "num_attention_heads": 32, "head_dim": 128}
+def _fill(model, words, depth):
+    model.clear()
+    for start in range(0, depth, PROMPT):
+        model.feed([words[start : min(start + PROMPT, depth)]])
 
 
-def _write(path, shape):
-    """Greedy decoding walks through the vocabulary, so that each token goes to other experts: the
-    embedding outweighs the layers, and the head is the embedding moved down by one row.
-    """
-    config = AutoConfig.for_model(shape.family, vocab_size=VOCABULARY_SIZE, **_COMMON | shape.sizes)
-    with torch.device("meta"):
-        contents = converted(AutoModelForCausalLM.from_config(config))
-    tensors, dim = contents.tensors, config.hidden_size
-    for name, tensor in tensors.items():
-        if tensor.dim() == 1:
-            tensors[name] = torch.ones(tensor.shape)
-        elif "gate_inp" in name:
-            tensors[name] = torch.randn(tensor.shape) / dim**0.5
-    words = torch.randn(VOCABULARY_SIZE, dim)
-    tensors |= {"token_embd.weight": 4 * words, "output.weight": words.roll(1, 0) / dim**0.5}
-    types = shape.types | {"token_embd": "Q8_0", "^output": "Q8_0"}
-    return write(
-        path, contents, lambda name: next((types[n] for n in types if re.search(n, name)), "Q4_K")
-    )
+def _decoding(model, words, depth):
+    def run(turn):
+        if not depth or model.length > ROOM - NEW_TOKENS:
+            _fill(model, words, depth)
+        for word in words[turn % 97 * NEW_TOKENS :][:NEW_TOKENS]:
+            model.feed([[word]])
+
+    _fill(model, words, depth)
+    return Contender(run)
 
 
-def _race(name, shape, path):
-    model, words = numbakern.load(path)[0], torch.arange(3, 3 + shape.prompt) % VOCABULARY_SIZE
-    first, suite = words[None, :1], f"Two layers of {name} Q4_K_M, tokens/s"
-    walk = model.generate(first, max_new_tokens=shape.new_tokens, do_sample=False)
-    if len(walk.unique()) <= shape.new_tokens or which_path(model) != "the native decoder":
-        raise RuntimeError(f"{name} gave {walk.tolist()}, on {which_path(model)}")
+def _prompt(model, words):
+    return Contender(lambda turn: _fill(model, words, PROMPT if turn else 32))
 
-    def entrants(rows, new_tokens):
-        return {OURS: partial(generating, model, rows, new_tokens)} | {
-            peer: partial(decoding.theirs, path, setting, rows, new_tokens)
-            for peer, setting in llama.SETTINGS.items()
-        }
 
-    decoders = entrants(first.tolist(), shape.new_tokens)
-    decoders |= decoding.limits(model, 0, shape.new_tokens)
-    yield from race(suite, "decode at 0", shape.new_tokens, decoders, 1.5)
-    results = race(suite, f"prompt of {len(words)}", len(words), entrants([words.tolist()], 1), 1.5)
-    if all(result.seconds for result in results):  # our logits, against llama.cpp's
-        peer, ids = llama.Llama(path, 16, repacks=False), words[None, :16]
-        expected = torch.tensor(peer.feed(ids.tolist(), keeps_all=True)).double()
-        results[0].error = relative_error(model(ids).logits, expected)
+def _memory(name, path, ours, words):
+    """What each side has allocated for it."""
+    ours.cache = ours.decoder.new_cache()
+    _fill(ours, words, DEPTH)
+    for side, size in ((OURS, ours.cache.nbytes), ("llama.cpp", llama.cache_bytes(path, DEPTH))):
+        yield Result(MEMORY, name, DEPTH, side, value=size / 1e6)
+
+
+def _race(name, path):
+    decoder = numbakern.Engine(path).model.runner
+    words = torch.randint(3, decoder.vocabulary, (DEPTH,)).tolist()
+    models = {OURS: Ours(decoder)}
+    models |= {peer: llama.Llama(path, ROOM, *setting) for peer, setting in llama.SETTINGS.items()}
+    ours, *_, plain = models.values()
+    logits = (torch.as_tensor(model.feed([words[:16]], keeps_all=True)) for model in (ours, plain))
+    error = relative_error(next(logits), next(logits).double())
+
+    entrants = {peer: partial(_prompt, model, words) for peer, model in models.items()}
+    results = race(SUITE, f"{name}, prompt of {PROMPT}", PROMPT, entrants, SECONDS)
+    results[0].error = error
     yield from results
+    for depth in (0, DEPTH):
+        entrants = {peer: partial(_decoding, model, words, depth) for peer, model in models.items()}
+        entrants |= limits(decoder.description, depth, NEW_TOKENS)
+        results = race(SUITE, f"{name}, decode at {depth}", NEW_TOKENS, entrants, SECONDS)
+        yield from results
+        # Whether repacking pays does not depend on the depth.
+        best = min((r for r in results if r.contender in llama.SETTINGS), key=lambda r: r.seconds)
+        repacks, _ = llama.SETTINGS[best.contender]
+        models = {n: m for n, m in models.items() if llama.SETTINGS.get(n, [repacks])[0] == repacks}
+
+    yield from _memory(name, path, ours, words)
 
 
 @torch.no_grad()
-def beside_llama_cpp(shapes=SHAPES):
-    torch.manual_seed(0)
-    for name, shape in shapes.items():
-        with tempfile.TemporaryDirectory() as folder:
-            yield from _race(name, shape, _write(Path(folder, "model.gguf"), shape))
+def beside_llama_cpp():
+    for name in real_sizes.SHAPES:
+        if re.search(os.environ.get("SHAPES", ""), name):
+            with real_sizes.file_of(name) as path:
+                yield from _race(name, path)

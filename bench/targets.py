@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from bench import recommenders, regressions, steps
+from bench import commands, real_sizes, recommenders, regressions, shapes, steps
 from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
 
 ON_AVX2 = ", AVX2 alone"  # ends the name of a suite in which both sides are limited to it
+HEADLINE_SHAPES = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Mixtral-8x7B", "Llama 3 8B")
 FLOAT_PEERS = ("torch int8pack", "torch fp32", "torch bf16", "ONNX Runtime")
 
 
@@ -153,6 +154,24 @@ def layer_targets(find: Lookup) -> Iterator[Target]:
         yield from find.against(suite, "512 tokens", {"torch int8pack": 2})
     ratio = find.ratio("Sharded Mixtral", "1 token", "one process", ours="two ranks")
     yield Target("Mixtral on two ranks", "speed over one process", ratio, 0.85)
+    ratio = find.ratio("Sharded decoder, tokens/s", "Mixtral", "one rank", ours="two ranks")
+    yield Target("Mixtral's decoder on two ranks", "speed over one such rank", ratio, 1.6)
+
+
+def family_targets(find: Lookup) -> Iterator[Target]:
+    for name in real_sizes.SHAPES:
+        goal, is_headline = 1.4 if name == "Qwen3.5-35B-A3B" else 1.2, name in HEADLINE_SHAPES
+        for case in (f"{name}, decode at 0", f"{name}, decode at {shapes.DEPTH}"):
+            yield from find.against(shapes.SUITE, case, {"best peer": goal})
+            if is_headline and (find.ratio(shapes.SUITE, case) or 0) < 1.5:  # either goal will do
+                yield from find.against(shapes.SUITE, case, {LIMIT: 0.8})
+        case = f"{name}, prompt of {shapes.PROMPT}"
+        yield from find.against(shapes.SUITE, case, {"best peer": 1.5 if is_headline else goal})
+        ratio = find.ratio(shapes.MEMORY, name, OURS, ours="llama.cpp")
+        yield Target(f"{name}, a sequence", "memory over llama.cpp's", ratio, 1, True)
+    times = find.numbers(commands.SUITE, "Granite Q4_K_M")
+    extra = times[OURS] - times[commands.IMPORTS] if times else None
+    yield Target(commands.SUITE, f"seconds after {commands.IMPORTS}", extra, 1.5, True)
 
 
 def model_targets(find: Lookup) -> Iterator[Target]:
@@ -251,14 +270,6 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
         yield from find.against("Granite Q8_0, tokens/s", case, {f"{int8} at 2a56b0e": 1.1}, int8)
     ratio = find.ratio("Granite quality", "KL from fp32", native, ours=f"{native}, no decoder")
     yield Target("Granite in int8", "KL over that without the decoder", ratio, 1, True)
-    for suite in dict.fromkeys(r.suite for r in find.results if r.suite.startswith("Two layers")):
-        for case in dict.fromkeys(r.case for r in find.results if r.suite == suite):
-            if "gpt-fast" not in suite:
-                at_limit = (find.ratio(suite, case, LIMIT) or 0) >= 0.85
-                goal = 1.15 if case.startswith("decode") else 1.2
-                yield from find.against(
-                    suite, case, {LIMIT: 0.85} if at_limit else {"best peer": goal}
-                )
     for result in find.results:
         if (result.suite, result.contender) == ("Sampling", OURS):
             yield Target(f"Sampling, {result.case}", "ms", result.seconds * 1e3, 0.3, True)
@@ -291,6 +302,7 @@ def targets(results: list[Result]) -> list[Target]:
         release_targets,
         format_targets,
         decoder_targets,
+        family_targets,
         finetuning_targets,
         model_targets,
     )

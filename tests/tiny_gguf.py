@@ -210,12 +210,12 @@ def _random_blocks(shape, spread, kind, random):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write(path, contents, types="F32", tensors_per_part=0, **options):
+def write(path, contents, types="F32", tensors_per_part=0, spreads=None, **options):
     """Returns the file's path, or its first part's.
 
     `types` is the type of every matrix, or a function from a matrix's name in the file to its type.
     Norms, biases, routers and convolutions stay F32, as in real files. A matrix on the meta device
-    becomes random blocks that keep the size of their input.
+    becomes random blocks that keep the size of their input, or have their entry in `spreads`.
     """
     metadata, random = dict(contents.metadata), np.random.default_rng(0)
     architecture = metadata.pop("general.architecture")
@@ -225,14 +225,18 @@ def write(path, contents, types="F32", tensors_per_part=0, **options):
         kind = gguf.GGUFValueType.get_type(value)
         if type(value) is int and value >= 0:  # llama.cpp wants its counts unsigned
             kind = gguf.GGUFValueType.UINT32 if value < 2**32 else gguf.GGUFValueType.UINT64
-        is_wide = type(value) is list and any(type(n) is int and n >= 2**31 for n in value)
+        is_wide = type(value) is list and ".ple." in key and "layers" not in key
         writer.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_wide else None)
     for name, tensor in contents.tensors.items():
         is_small = tensor.dim() == 1 or re.search(r"bias|gate_inp|conv1d|\.conv\.", name)
         type_name = "F32" if is_small else types(name) if callable(types) else types
         kind = gguf.GGMLQuantizationType[type_name]
         if tensor.is_meta:
-            data = _random_blocks(tensor.shape, tensor.shape[-1] ** -0.5, kind, random)
+            spread = (spreads or {}).get(name, tensor.shape[-1] ** -0.5)
+            if type_name == "BF16":
+                data = _encoded((torch.randn(tensor.shape) * spread).numpy(), kind, random)
+            else:
+                data = _random_blocks(tensor.shape, spread, kind, random)
         else:
             data = _encoded(tensor.contiguous().numpy(), kind, random)
         writer.add_tensor(name, data, raw_dtype=kind)

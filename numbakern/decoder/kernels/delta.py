@@ -37,14 +37,14 @@ EPS = 1e-6  # under the root of a length
 
 
 def token_step(key_width: int, value_width: int) -> Callable[..., None]:
-    is_whole = value_width % STRIP == 0
+    is_whole, lanes = value_width % STRIP == 0, max(1 << (key_width - 1).bit_length(), LANES)
 
     @inline
     def advance(
         memory: Pointer, q: Pointer, k: Pointer, v: Pointer, decay: float, rate: float, out: Pointer
     ) -> None:
         """`q` and `k` may have any length. Both products read the memory as it was."""
-        queries, keys = load(q, None, key_width), load(k, None, key_width)
+        queries, keys = load(q, key_width, lanes), load(k, key_width, lanes)
         to_key = 1 / sqrt(total(keys * keys) + EPS)
         to_query = 1 / sqrt((total(queries * queries) + EPS) * key_width)
         overlap = total(queries * keys)

@@ -11,7 +11,7 @@ from ..kernels.decoding import decode_kernel
 from ..kernels.heads import Heads, Shelf, shelve_kernel
 from ..kernels.prompts import prompt_kernel
 
-SPARE_TOKENS = 64  # and a quarter more each time that the cache grows, so that copying costs little
+SPARE_TOKENS = 64  # and a quarter, are the least that a cache grows by, so copying costs little
 
 
 class KeysAndValues:
@@ -98,7 +98,7 @@ class KeysAndValues:
             and not all(p.to(dtype).isfinite().all() for p in parts)
         ):
             dtype = torch.float32
-        room = (held + more) * 5 // 4 + SPARE_TOKENS
+        room = held + max(more, held // 4 + SPARE_TOKENS)
         keys, values = (
             zeros((batch, heads, room, own.shape[3]), dtype) for own in (self.keys, self.values)
         )

@@ -62,7 +62,7 @@ def test_no_tensor_can_shrink_unnoticed(kind):
     decoder = Decoder(description := random_hybrid(kind, rank=2))
     for tensor in {id(t): t for t in tensors_in(description.blocks)}.values():
         whole, tensor.data = tensor.data, tensor.data[:-1]
-        with pytest.raises((ValueError, TypeError), match=r"blocks\[\d\]|resized"):
+        with pytest.raises((ValueError, TypeError), match=r"blocks\[\d\]|resized|cache is not for"):
             decoder(torch.tensor([[1]]))
         tensor.data = whole
     description.check()

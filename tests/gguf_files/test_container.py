@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from numbakern.models.gguf.container import open_container
 from numbakern.models.gguf.errors import GGUFError
+from numbakern.models.gguf.header import parse
 from tests.tiny_gguf import (
     Contents,
     converted,
@@ -226,3 +227,18 @@ def test_a_damaged_header_loads_or_is_refused(sound, tmp_path, random, patches):
     else:
         assert embedding.shape == (320, 64)
         assert all(token < 320 for token in ids)
+
+
+@given(st.lists(st.text("\0\1a\xe9", max_size=9) | st.integers(250, 260).map("a".__mul__)))
+def test_a_long_list_of_texts_is_read_exactly_whatever_is_among_them(odd):
+    texts = [text for i, one in enumerate(odd) for text in (*map(str, range(257 + i)), one)]
+    data = file([array(8, len(texts)) + b"".join(text(t.encode()) for t in texts)], [tensor()])
+    assert parse(Path("a"), data).metadata == {"list": texts}
+
+
+def test_a_long_list_of_texts_may_be_neither_cut_nor_other_than_utf8():
+    texts = array(8, 900) + text(b"a") * 899
+    with pytest.raises(GGUFError, match="at byte 8151 is not UTF-8"):
+        parse(Path("a"), file([texts + text(b"\xff")], [tensor()]))
+    with pytest.raises(GGUFError, match="runs past the file's end"):
+        parse(Path("a"), file([texts])[:5000])

@@ -21,6 +21,8 @@ from .errors import damaged, unsupported
 # The largest vocabularies take about 1M array items and 20 MB, and models a few thousand tensors.
 MAX_BYTES, MAX_ITEMS, MAX_ENTRIES, MAX_RANK = 2**27, 2**21, 2**16, 4
 _VERSIONS = (2, 3)
+# A vocabulary is read so many bytes at once, and then so many strings singly to pass an odd one.
+_WINDOW, _SINGLY = 2**18, 256
 _LENGTH = struct.Struct("<Q")
 _NUMBERS: dict[int, str] = {
     GGUFValueType.BOOL: "?",
@@ -66,6 +68,35 @@ class _Cursor:
         self.position += size
         return struct.unpack_from(f"<{layout}", self.data, self.position - size)
 
+    def _short_strings(self, most: int) -> list[str]:
+        """The next strings at once, as long as each has 1 to 255 bytes, of which none is zero.
+
+        Each then starts at a byte that is not zero before one that is. What only looks like a
+        start is not where the last string ends, and so ends the run.
+        """
+        stop = min(self.position + _WINDOW, self.end)
+        raw = np.frombuffer(self.data[self.position : stop], np.uint8).copy()
+        starts = np.flatnonzero((raw[:-9] != 0) & (raw[1:-8] == 0))[: most + 1]
+        if len(starts) < 2 or starts[0]:
+            return []
+        lengths = np.ndarray(len(raw) - 7, "<u8", raw, strides=(1,))[starts[:-1]]
+        is_sound = (lengths < 256) & (lengths == np.diff(starts) - 8) & (raw[starts[:-1] + 8] != 0)
+        count = int(np.append(is_sound, False).argmin())
+        raw[starts] = 0
+        try:
+            strings = raw[: starts[count]].tobytes().decode().split("\0" * 8)[1:]
+        except UnicodeDecodeError:
+            return []
+        self.position += int(starts[count])
+        return strings
+
+    def many_strings(self, count: int) -> list[str]:
+        strings = self.strings(min(count, _SINGLY))
+        while len(strings) < count:
+            strings += self._short_strings(count - len(strings))
+            strings += self.strings(min(count - len(strings), _SINGLY))
+        return strings
+
     def strings(self, count: int) -> list[str]:
         strings = []
         for _ in range(count):
@@ -95,7 +126,7 @@ class _Cursor:
             raise damaged(self.path, f"{key} claims {count} items, more than any model has")
         self.items_left -= count
         if kind == GGUFValueType.STRING:
-            return self.strings(count)
+            return self.many_strings(count)
         if kind not in _NUMBERS:
             raise damaged(self.path, f"{key} has values of type {kind}, neither text nor numbers")
         return list(self.numbers(f"{count}{_NUMBERS[kind]}"))

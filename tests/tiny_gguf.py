@@ -256,12 +256,14 @@ def read(path):
     return numbakern.load(path)[0]
 
 
-def read_tokenizer(path):
+def own_tokenizer(path):
     """Also of a file that has no model."""
     metadata = open_container(path).metadata
-    return for_transformers(
-        tokenizer.read_tokenizer(metadata, vocabulary.read_vocabulary(metadata))
-    )
+    return tokenizer.read_tokenizer(metadata, vocabulary.read_vocabulary(metadata))
+
+
+def read_tokenizer(path):
+    return for_transformers(own_tokenizer(path))
 
 
 def reference_model(path):

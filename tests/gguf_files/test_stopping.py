@@ -84,3 +84,8 @@ def test_an_answer_ends_there_without_it_whatever_its_type(kind, tmp_path):
 def test_an_ordinary_piece_that_stops_is_still_cut_as_text(text, keys, tmp_path):
     assert 3 in stops(tmp_path, marked([text], TokenType.NORMAL, **keys))
     assert read_tokenizer(tmp_path / "a.gguf").tokenize(text) == list(text)
+
+
+def test_suppressed_ids_that_are_no_tokens_are_dropped(tmp_path):
+    path = write(tmp_path / "a.gguf", marked([], suppress_tokens=[5, 320, 319]))
+    assert GGUFFile(path).generation["suppress_tokens"] == [5, 319]

@@ -12,6 +12,7 @@ from jinja2.exceptions import SecurityError
 from transformers import AutoTokenizer
 
 import numbakern
+from numbakern.models.gguf import deferred
 from numbakern.models.gguf.errors import GGUFError
 from numbakern.models.gguf.splitting import SPLITTINGS
 from tests.tiny_gguf import (
@@ -22,6 +23,7 @@ from tests.tiny_gguf import (
     byte_level_vocabulary,
     converted,
     original,
+    own_tokenizer,
     read,
     read_tokenizer,
     tiny_gguf,
@@ -258,12 +260,10 @@ def test_sentencepiece_ids_are_the_originals_also_after_saving(has_scores, piece
 
 
 def test_gemma4_has_the_ids_of_its_own_tokenizer(pieces, tmp_path):
-    tokens = pieces[1]["tokenizer.ggml.tokens"]
-    # In another order than the scores', which must not count.
-    cuts = [(token[:cut], token[cut:]) for token in tokens[::-1] for cut in range(1, len(token))]
-    merges = [pair for pair in cuts if set(pair) <= set(tokens)]
-    expected = transformers.GemmaTokenizer({t: i for i, t in enumerate(tokens)}, merges)
-    tokenizer = from_keys(tmp_path, pieces[1], model="gemma4", merges=list(map(" ".join, merges)))
+    keys = as_gemma4(pieces[1])
+    ids = {token: i for i, token in enumerate(keys["tokenizer.ggml.tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in keys["tokenizer.ggml.merges"]]
+    expected, tokenizer = transformers.GemmaTokenizer(ids, merges), from_keys(tmp_path, keys)
     ids = tokenizer(TEXTS, add_special_tokens=False).input_ids
     assert ids == expected(TEXTS, add_special_tokens=False).input_ids
     assert [tokenizer.decode(each) for each in ids] == TEXTS
@@ -279,3 +279,60 @@ def test_gemma4_has_the_ids_of_its_own_tokenizer(pieces, tmp_path):
 )
 def test_sentencepiece_puts_spaces_where_the_file_says(changes, expected, pieces, tmp_path):
     assert "".join(from_keys(tmp_path, pieces[1], **changes).tokenize("a</s>b")) == expected
+
+
+def as_gemma4(keys):
+    """Its merges are in another order than the scores', which must not count."""
+    tokens = keys["tokenizer.ggml.tokens"]
+    cuts = [(token[:cut], token[cut:]) for token in tokens[::-1] for cut in range(1, len(token))]
+    merges = [" ".join(pair) for pair in cuts if set(pair) <= set(tokens)]
+    return keys | {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges}
+
+
+def test_gemma4_always_has_its_beginning_and_may_be_named_as_a_pre_tokenizer(pieces, tmp_path):
+    usual = from_keys(tmp_path, keys := as_gemma4(pieces[1]))(TEXTS).input_ids
+    assert {ids[0] for ids in usual} == {1}
+    assert from_keys(tmp_path, keys, add_bos_token=False)(TEXTS).input_ids == usual
+    assert from_keys(tmp_path, keys, model="gpt2", pre="gemma4")(TEXTS).input_ids == usual
+
+
+@pytest.mark.parametrize(("architecture", "rest"), [("phi3", " b"), ("llama", " \n b")])
+def test_phi3s_marks_swallow_white_space(architecture, rest, pieces, tmp_path):
+    tokenizer = from_keys(tmp_path, pieces[1], architecture)
+    ids = tokenizer.encode("</s>\n b<s>\n b", add_special_tokens=False)
+    assert tokenizer.decode(ids) == f"</s>{rest}<s> \n b"
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen2", "llama-bpe", "deepseek-v3", "llama", "phi3", "first", "gemma4"]
+)
+def test_ids_are_the_same_before_the_merges_are_indexed(kind, pieces, tmp_path):
+    if kind in SPLITTINGS:
+        keys = extended(tokenizer_keys(kind, SIZE), {"zzz": 1, "<think>": 4, "[PAD702]": 5})
+    else:
+        keys = as_gemma4(pieces[1]) if kind == "gemma4" else pieces[1]
+    changes = {"metaspace.prepend_scheme": kind} if kind == "first" else {}
+    whole = from_keys(tmp_path, keys, kind, add_eos_token=True, **changes).backend_tokenizer
+    ours = own_tokenizer(tmp_path / "a.gguf")
+    odd = ["zzz", "<think>", "</s>", "<s> ", "<0x0A>", "<|im_end|>\u0338", "e\u0301"]
+    parts = st.sampled_from(MIXED + odd) | st.text(" the1\né🙂")
+
+    @given(st.lists(parts, max_size=4).map("".join), st.lists(st.integers(0, 710)), st.booleans())
+    def check(text, ids, flag):
+        ours.backend._patience = deferred.PATIENCE
+        assert ours.encode(text, flag) == whole.encode(text, add_special_tokens=flag).ids
+        assert ours.decode(ids, flag) == whole.decode(ids, flag)
+
+    check()
+    assert ours.encode("zzz") == whole.encode("zzz").ids
+    assert ours.added == whole.get_added_tokens_decoder()
+    assert "whole" not in vars(ours.backend)
+    long = "the " * (deferred.PATIENCE // 4)
+    assert ours.encode(long) == whole.encode(long).ids
+    assert "whole" in vars(ours.backend)
+
+
+def test_a_damaged_merge_is_refused_when_it_is_first_met(tmp_path):
+    keys = tokenizer_keys() | {"general.architecture": "llama", "tokenizer.ggml.merges": ["q z"]}
+    with pytest.raises(GGUFError, match="the merge 'q z'"):
+        own_tokenizer(write(tmp_path / "a.gguf", Contents(keys, {}))).encode("qz")

@@ -17,9 +17,10 @@ AS_SAVED = {"trust_remote_code": True}
 
 
 def for_transformers(ours: Tokenizer, context: int | None = None) -> PreTrainedTokenizerFast:
-    is_added = ours.backend.encode("x").special_tokens_mask or [0]
+    """`ours` is a GGUF file's."""
+    is_added = ours.backend.whole.encode("x").special_tokens_mask or [0]
     return PreTrainedTokenizerFast(
-        tokenizer_object=ours.backend,
+        tokenizer_object=ours.backend.whole,
         chat_template=ours.templates,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],

@@ -24,8 +24,9 @@ def _sampling(keys: Metadata) -> dict[str, Any]:
 def read_generation(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, Any]:
     """As a generation_config.json would have it."""
     options = _sampling(metadata.under("general.sampling"))
+    known = range(len(vocabulary.tokens))
     if (key := "tokenizer.ggml.suppress_tokens") in metadata:
-        options["suppress_tokens"] = metadata.array(key, int)
+        options["suppress_tokens"] = [i for i in metadata.array(key, int) if i in known]
     return options | {
         "bos_token_id": vocabulary.roles.get("bos"),
         "eos_token_id": vocabulary.stops or None,

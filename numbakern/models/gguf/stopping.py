@@ -36,9 +36,10 @@ def _false_ends(stops: set[str], tokens: Mapping[str, int]) -> set[str]:
     return false
 
 
-def find_stops(tokens: Sequence[str], roles: Mapping[str, int]) -> list[int]:
+def find_stops(
+    tokens: Sequence[str], ids: Mapping[str, int], roles: Mapping[str, int]
+) -> list[int]:
     """Their ids, the end of a sequence first."""
-    ids = {token: i for i, token in enumerate(tokens)}
     unnumbered = [name for role, names in _CODE_ENDS.items() if role not in roles for name in names]
     stops = [roles[role] for role in STOP_ROLES if role in roles]
     stops += [ids[name] for name in (*_ENDS, *unnumbered) if name in ids]

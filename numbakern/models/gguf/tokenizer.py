@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from itertools import compress
 from typing import Any
 
 from gguf import TokenType
@@ -9,14 +12,18 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.processors import TemplateProcessing
 
 from .. import tokenizer
+from .deferred import Deferred
 from .errors import damaged
+from .merges import ByScore, Listed
 from .metadata import Metadata
 from .splitting import Splitting, read_splitting
 from .vocabulary import TOKENIZER_ROLES, Vocabulary
 
+Ids, Pairs = dict[str, int], list[tuple[str, str]]
+
 _KINDS = ("gpt2", "llama", "gemma4")
 _SPACE = "\u2581"  # SentencePiece's
-_LONGEST_PIECE = 512  # finding a piece's merges is quadratic; real ones have 16 or so characters
+_BYTES = {f"<0x{byte:02X}>" for byte in range(256)}  # how it spells a character that it lacks
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
 _PLAIN_TEXT = {
@@ -29,80 +36,55 @@ _PLAIN_TEXT = {
 }
 
 
-def _ids(keys: Metadata, vocabulary: Vocabulary) -> dict[str, int]:
+def _used(keys: Metadata, vocabulary: Vocabulary) -> Vocabulary:
     """Without the fillers that the converter appends, to match a padded embedding."""
-    used = [i for i, kind in enumerate(vocabulary.types) if kind != TokenType.UNUSED]
-    tokens = vocabulary.tokens[: max([0, *used, *vocabulary.roles.values()]) + 1]
-    ids = {token: i for i, token in enumerate(tokens)}
-    if len(ids) != len(tokens):
+    tokens, types = vocabulary.tokens, vocabulary.types
+    if len(vocabulary.ids) != len(tokens):
         [(token, count)] = Counter(tokens).most_common(1)
         raise damaged(keys.path, f"the token {token!r:.80} appears {count} times")
-    return ids
+    last = next((i for i in reversed(range(len(types))) if types[i] != TokenType.UNUSED), 0)
+    if (count := max([last, *vocabulary.roles.values()]) + 1) == len(tokens):
+        return vocabulary
+    ids = vocabulary.ids.copy()
+    for filler in tokens[count:]:
+        del ids[filler]
+    return vocabulary._replace(tokens=tokens[:count], ids=ids)
 
 
-def _merges(keys: Metadata, ids: dict[str, int]) -> list[tuple[str, str]]:
-    merges = []
-    for merge in keys.array("merges", str):
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise damaged(keys.path, f"the merge {merge!r:.80} is not among its tokens")
-        merges.append((left, right))
-    return merges
+def _added_types(vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that are looked for before the text is cut into words."""
+    is_added = map(set(map(int, _ADDED)).__contains__, vocabulary.types)
+    return {t: vocabulary.types[vocabulary.ids[t]] for t in compress(vocabulary.tokens, is_added)}
 
 
-def _byte_decoder(vocabulary: Vocabulary) -> decoders.Decoder:
+def _byte_decoder(added: Iterable[str]) -> decoders.Decoder:
     """An added token is plain text, even one like DeepSeek's "ü", which also spells a byte."""
     alphabet = set(pre_tokenizers.ByteLevel.alphabet())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     steps = [
         decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), to_bytes.pre_tokenize_str(token)[0][0])
-        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
-        if kind in _ADDED and not token.isascii() and set(token) <= alphabet
+        for token in added
+        if not token.isascii() and set(token) <= alphabet
     ]
     return decoders.Sequence([*steps, decoders.ByteLevel()]) if steps else decoders.ByteLevel()
 
 
 def _byte_level(
-    splitting: Splitting, keys: Metadata, vocabulary: Vocabulary, ids: dict[str, int]
+    splitting: Splitting, keys: Metadata, added: Iterable[str], ids: Ids, pairs: Pairs
 ) -> Tokenizer:
-    backend = Tokenizer(models.BPE(ids, _merges(keys, ids), ignore_merges=splitting.whole_words))
+    backend = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.whole_words))
     if keys.flag("normalizer.nfc", splitting.nfc):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = splitting.pre_tokenizer()
-    backend.decoder = _byte_decoder(vocabulary)
+    backend.decoder = _byte_decoder(added)
     return backend
 
 
-def _merges_by_score(keys: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece, the leftmost in a tie."""
-    scores = keys.array("scores", float, len(vocabulary.tokens))
-    pieces = {
-        token: score
-        for token, score, kind in zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
-        if kind == TokenType.NORMAL
-    }
-    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
-        raise keys.invalid("tokens", f"pieces of at most {_LONGEST_PIECE} characters")
-    if len(set(pieces.values())) == 1:  # converted without the scores, but in their order
-        pieces = {piece: -rank for rank, piece in enumerate(pieces)}
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in pieces
-        for cut in range(1, len(piece))
-        if piece[:cut] in pieces and piece[cut:] in pieces
-    ]
-    # Runs of spaces tie. Preferring a long left side makes them grow from the left.
-    return sorted(merges, key=lambda pair: (-pieces["".join(pair)], -len(pair[0]), -len(pair[1])))
-
-
-def _sentencepiece(keys: Metadata, vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
-    unknown = next((t for t, i in ids.items() if vocabulary.types[i] == TokenType.UNKNOWN), None)
-    if unknown is None and "unk" in vocabulary.roles:
-        unknown = vocabulary.tokens[vocabulary.roles["unk"]]
-    is_gemma = keys.text("model") == "gemma4"  # which lists its merges
-    merges = _merges(keys, ids) if is_gemma else _merges_by_score(keys, vocabulary)
+def _sentencepiece(
+    keys: Metadata, unknown: str | None, is_gemma: bool, ids: Ids, pairs: Pairs
+) -> Tokenizer:
     backend = Tokenizer(
-        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        models.BPE(ids, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     steps: list[Any] = [normalizers.NFC()] if keys.flag("normalizer.nfc", False) else []
     has_prefix = keys.flag("add_space_prefix", not is_gemma)
@@ -133,11 +115,14 @@ def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     return {"default": metadata.text(key), **templates} if templates else metadata.text(key)
 
 
-def _ends(keys: Metadata, vocabulary: Vocabulary, adds_bos: bool) -> TemplateProcessing:
+def _ends(
+    keys: Metadata, vocabulary: Vocabulary, adds_bos: bool, is_gemma: bool
+) -> TemplateProcessing:
     """What is put around a text."""
     ends: dict[str, list[dict[str, Any]]] = {}
     for role, default in (("bos", adds_bos and "bos" in vocabulary.roles), ("eos", False)):
-        is_added = keys.flag(key := f"add_{role}_token", default)
+        # Early files of Gemma 4 say that it needs no beginning. llama.cpp overrules them too.
+        is_added = keys.flag(key := f"add_{role}_token", default) or (is_gemma and default)
         if is_added and role not in vocabulary.roles:
             raise keys.invalid(key, f"false without a {role}_token_id")
         ids = [vocabulary.roles[role]] if is_added else []
@@ -151,6 +136,23 @@ def _ends(keys: Metadata, vocabulary: Vocabulary, adds_bos: bool) -> TemplatePro
     return TemplateProcessing(first, first + around("$B", 1), ends["bos"] + ends["eos"])
 
 
+def _added(metadata: Metadata, types: dict[str, int]) -> list[AddedToken]:
+    """Phi-3's marks swallow the white space after them, which no key of its file says."""
+    name = metadata.text("general.name", "").lower()
+    is_phi3 = metadata.text("tokenizer.ggml.model") == "llama" and (
+        metadata.text("general.architecture") == "phi3" or "phi3" in name or "phi-3" in name
+    )
+    return [
+        AddedToken(
+            token,
+            special=kind in _SPECIAL,
+            normalized=False,
+            rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token, kind in types.items()
+    ]
+
+
 def read_tokenizer(metadata: Metadata, vocabulary: Vocabulary) -> tokenizer.Tokenizer:
     """The tokenizer of a GGUF file, with its special tokens and chat templates.
 
@@ -160,28 +162,33 @@ def read_tokenizer(metadata: Metadata, vocabulary: Vocabulary) -> tokenizer.Toke
     keys = metadata.under("tokenizer.ggml")
     if (kind := keys.text("model")) not in _KINDS:
         raise keys.refusal("model", f"and the known tokenizers are {', '.join(_KINDS)}")
-    ids = _ids(keys, vocabulary)
-    if kind == "gpt2":
-        splitting = read_splitting(metadata)
-        backend, adds_bos = _byte_level(splitting, keys, vocabulary, ids), splitting.adds_bos
-    else:
-        backend, adds_bos = _sentencepiece(keys, vocabulary, ids), True
-    keys.insist(_PLAIN_TEXT)
-    backend.add_tokens(
-        [
-            AddedToken(token, special=vocabulary.types[i] in _SPECIAL, normalized=False)
-            for token, i in ids.items()
-            if vocabulary.types[i] in _ADDED
-        ]
-    )
+    vocabulary = _used(keys, vocabulary)
+    tokens, types = vocabulary.tokens, _added_types(vocabulary)
     # A role that is saved as None does not get the default of the class that reopens it.
     named = {
-        f"{role}_token": vocabulary.tokens[vocabulary.roles[role]]
-        if role in vocabulary.roles
-        else None
+        f"{role}_token": tokens[vocabulary.roles[role]] if role in vocabulary.roles else None
         for role in TOKENIZER_ROLES
     }
-    added = {token for token, i in ids.items() if vocabulary.types[i] in _ADDED}
-    backend.add_special_tokens([name for name in named.values() if name and name not in added])
-    backend.post_processor = _ends(keys, vocabulary, adds_bos)
+    others = [name for name in named.values() if name and name not in types]
+    is_gemma = kind == "gemma4" or (kind == "gpt2" and keys.get("pre", None) == "gemma4")
+    if kind == "gpt2" and not is_gemma:
+        splitting = read_splitting(metadata)
+        bare = partial(_byte_level, splitting, keys, types)
+    else:
+        unknown = next((t for t in types if types[t] == TokenType.UNKNOWN), named["unk_token"])
+        splitting = Splitting(cuts=(), adds_bos=True)
+        bare = partial(_sentencepiece, keys, unknown, is_gemma)
+    merges = (ByScore if kind == "llama" else Listed)(keys, vocabulary)
+
+    def build(known: Iterable[str], pairs: Pairs) -> Tokenizer:
+        built = bare({token: vocabulary.ids[token] for token in known}, pairs)
+        built.add_tokens(_added(metadata, types))
+        built.add_special_tokens(others)
+        built.post_processor = _ends(keys, vocabulary, splitting.adds_bos, is_gemma)
+        return built
+
+    symbols = [token for token in tokens if len(token) == 1]
+    symbols += [*(_BYTES & vocabulary.ids.keys()), *types, *others]
+    backend = Deferred(build, vocabulary, symbols, merges, splitting.whole_words)
+    keys.insist(_PLAIN_TEXT)
     return tokenizer.Tokenizer(backend, named, _chat_template(metadata))

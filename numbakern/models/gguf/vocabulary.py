@@ -16,6 +16,7 @@ _SENTENCEPIECE_EOS = 2
 
 class Vocabulary(NamedTuple):
     tokens: list[str]
+    ids: dict[str, int]
     types: list[int]
     roles: dict[str, int]  # "bos" -> its id
     stops: list[int]  # the ids that end a generation
@@ -48,5 +49,6 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     }
     if keys.get("model", None) == "llama" and len(tokens) > _SENTENCEPIECE_EOS:
         roles.setdefault("eos", _SENTENCEPIECE_EOS)
-    stops = find_stops(tokens, roles)
-    return Vocabulary(tokens, _with_control_stops(tokens, types, stops), roles, stops)
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    stops = find_stops(tokens, ids, roles)
+    return Vocabulary(tokens, ids, _with_control_stops(tokens, types, stops), roles, stops)

@@ -22,6 +22,7 @@ OTHER_TYPES = (
     "Q3_K",
     "Q5_K",
     "IQ4_XS",
+    *("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
     "F16",
     "BF16",
     "F32",

@@ -116,7 +116,8 @@ def random_stored(name, *shape):
     else:
         codes = torch.randint(256, (*outer, channels // format.block, format.block_bytes))
         codes = codes.to(torch.uint8)
-        size /= max(format.table, default=2 ** sum(bits.width for bits in format.codes)) / 3
+        largest = max(format.table, default=2 ** sum(bits.width for bits in format.codes))
+        size /= (format.grid.largest * format.scale.times if format.grid else largest) / 3
 
     def numbers(shape, size, is_exponent):
         values = (torch.rand(shape) + 0.5) * size

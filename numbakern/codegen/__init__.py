@@ -22,6 +22,7 @@ from .formats import (
 )
 from .formulas import Formula, Term, evaluator
 from .gathers import bit_fields, halves_at, look_up, signed_look_up
+from .grids import grid_points
 from .hints import Bytes, Doubles, Floats, Integers, Pointer, Singles, Table, Vector, View
 from .kernel import Kernel, Task, keep_failure, kernel, put, specialised
 from .lanes import end_to_end, group_maxima, group_sums, largest, rearranged, transposed
@@ -127,6 +128,7 @@ __all__ = [
     "floats",
     "floats_at",
     "grid",
+    "grid_points",
     "group_maxima",
     "group_sums",
     "halves_at",

@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from ._compat import cgutils
+from .target import LANES
 
 Shape = tuple[int, int]
 Definition = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: signature and emitter
@@ -117,6 +118,20 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Any) -> Any:
     """Call the LLVM intrinsic `name`, declaring it if need be."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def opaque(builder: ir.IRBuilder, value: Any) -> Any:
+    """The same register, but LLVM cannot see how it came about, and so leaves that as written.
+
+    It costs no instruction. Vectors are only hidden on AVX2 and AVX-512.
+    """
+    if (is_vector := isinstance(value.type, ir.VectorType)) and LANES == 4:
+        return value
+    kind, constraint = ir.FunctionType(value.type, [value.type]), "=v,0" if is_vector else "=r,0"
+    same = builder.asm(kind, "", constraint, [value], side_effect=False)
+    for attribute in ("readnone", "nounwind"):
+        same.attributes.add(attribute)
+    return same
 
 
 def suffix(vector: ir.VectorType) -> str:

@@ -4,6 +4,7 @@ Each function returns an operation. It reads no byte outside `size` bytes from i
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from llvmlite import ir
@@ -30,8 +31,9 @@ from .target import LANES, TARGET
 from .vectors import operation
 
 Places = Sequence[tuple[int, int]]  # for each lane, a byte and a shift in it
-_REGISTER = 4 * LANES  # bytes
-_SEGMENT = 16  # bytes, within which every CPU can shuffle freely
+Field = tuple[int, Places]  # the first is its width in bits
+REGISTER = 4 * LANES  # bytes
+SEGMENT = 16  # bytes, within which every CPU can shuffle freely
 
 
 def _reach(offsets: Sequence[int]) -> int:
@@ -43,27 +45,27 @@ def _reach(offsets: Sequence[int]) -> int:
             (run[0] - min(offsets)) % size == 0 for run in runs
         )
 
-    if len(offsets) >= _SEGMENT and moves_whole(_SEGMENT):
-        return _REGISTER
-    is_sparse = TARGET.has_masks and len(set(offsets)) <= _SEGMENT
+    if len(offsets) >= SEGMENT and moves_whole(SEGMENT):
+        return REGISTER
+    is_sparse = TARGET.has_masks and len(set(offsets)) <= SEGMENT
     if is_sparse and (moves_whole(2) or TARGET.has("avx512vbmi")):
-        return 2 * _REGISTER
-    return _SEGMENT
+        return 2 * REGISTER
+    return SEGMENT
 
 
-def _gather(builder: ir.IRBuilder, address: Any, offsets: Sequence[int], size: int) -> Any:
+def gather(builder: ir.IRBuilder, address: Any, offsets: Sequence[int], size: int) -> Any:
     """The bytes at `offsets`: by one load and a shuffle if they lie close, and else by halves."""
     first = min(offsets)
     window = 1 << (max(offsets) - first).bit_length()
     if window > min(_reach(offsets), size):
         middle = len(offsets) // 2
         halves = offsets[:middle], offsets[middle:]
-        return joined(builder, [_gather(builder, address, half, size) for half in halves])
+        return joined(builder, [gather(builder, address, half, size) for half in halves])
     first = min(first, size - window)
     start = builder.bitcast(
         builder.gep(address, [I64(first)]), ir.VectorType(I8, window).as_pointer()
     )
-    if window > _SEGMENT and len(set(offsets)) <= _SEGMENT:
+    if window > SEGMENT and len(set(offsets)) <= SEGMENT:
         # Masked, or LLVM would cut other loads out of this one, which is slower than loading them.
         kind, wanted = ir.VectorType(I8, window), [first + i in offsets for i in range(window)]
         mask = ir.Constant(ir.VectorType(ir.IntType(1), window), wanted)
@@ -114,21 +116,40 @@ def _words(builder: ir.IRBuilder, raw: Any, shifts: Sequence[int], width: int, t
     return builder.and_(words, constant(words, (1 << width) - 1 << to))
 
 
+def _tops_words(offsets: Sequence[int], shifts: Sequence[int], width: int) -> bool:
+    """Whether these are the top bits of every 32-bit word of a stretch, or of every second."""
+    strides = {b - a for a, b in pairwise(offsets)}
+    return strides in ({4}, {8}) and offsets[0] >= 7 and width < 8 and set(shifts) == {8 - width}
+
+
+def words_ending(builder: ir.IRBuilder, address: Any, offsets: Sequence[int]) -> Any:
+    """The 32-bit words whose last bytes lie at `offsets`, which are 4 or 8 apart."""
+    stride = offsets[1] - offsets[0]
+    kind = ir.VectorType(I32, len(offsets) * stride // 4)
+    start = builder.gep(address, [I64(offsets[0] + 1 - stride)])
+    words = builder.load(builder.bitcast(start, kind.as_pointer()), align=1)
+    return shuffle(builder, words, words, range(stride // 4 - 1, kind.count, stride // 4))
+
+
 def bit_fields(
-    fields: Sequence[tuple[int, Places]], size: int, format: Format, lanes: int
+    fields: Sequence[Field], size: int, format: Format, lanes: int
 ) -> Callable[..., Any]:
     """Reads INT8 or INT32 lanes, each put together from `fields` of (width, places), lowest first.
 
     Fewer than eight bits are unsigned.
     """
-    step, is_bytes = min(lanes, _REGISTER // format.size), format.size == 1
+    step, is_bytes = min(lanes, REGISTER // format.size), format.size == 1
 
     def register(builder: ir.IRBuilder, address: Any, first: int) -> Any:
         result, to = None, 0
         for width, places in fields:
             offsets, shifts = zip(*places[first : first + step], strict=True)
-            raw = _gather(builder, address, offsets, size)
-            part = (_bytes if is_bytes else _words)(builder, raw, shifts, width, to)
+            if not is_bytes and not to and _tops_words(offsets, shifts, width):
+                words = words_ending(builder, address, offsets)
+                part = builder.lshr(words, constant(words, 32 - width))
+            else:
+                raw = gather(builder, address, offsets, size)
+                part = (_bytes if is_bytes else _words)(builder, raw, shifts, width, to)
             result, to = part if result is None else builder.or_(result, part), to + width
         return result
 
@@ -150,7 +171,7 @@ def halves_at(offsets: Sequence[int], size: int) -> Callable[..., Any]:
     @operation
     def read(_: Any, source: PointerTo) -> Definition:
         def emit(builder: ir.IRBuilder, address: Any) -> Any:
-            raw = _gather(builder, address, pairs, size)
+            raw = gather(builder, address, pairs, size)
             return widen(builder, builder.bitcast(raw, ir.VectorType(I16, len(offsets))), FLOAT16)
 
         return each(VectorOf(types.float32, len(offsets)), (source,), emit)
@@ -158,27 +179,29 @@ def halves_at(offsets: Sequence[int], size: int) -> Callable[..., Any]:
     return read
 
 
+def entries_of(builder: ir.IRBuilder, table: Sequence[int], codes: Any) -> Any:
+    """For one register."""
+    entries = ir.Constant(codes.type, list(table) * (LANES // 4))
+    if TARGET.is_arm:
+        return call(builder, "llvm.aarch64.neon.tbl1.v16i8", codes.type, entries, codes)
+    if LANES > 4:
+        name = "avx512.pshuf.b.512" if LANES == 16 else "avx2.pshuf.b"
+        return call(builder, f"llvm.x86.{name}", codes.type, entries, codes)
+    result = codes
+    for code, entry in enumerate(table):
+        is_code = builder.icmp_signed("==", codes, constant(codes, code))
+        result = builder.select(is_code, constant(codes, entry), result)
+    return result
+
+
 def look_up(table: Sequence[int]) -> Callable[..., Any]:
     """Replaces int8 lanes from 0 to 15 by their entries in `table`."""
-
-    def register(builder: ir.IRBuilder, codes: Any) -> Any:
-        entries = ir.Constant(codes.type, list(table) * (LANES // 4))
-        if TARGET.is_arm:
-            return call(builder, "llvm.aarch64.neon.tbl1.v16i8", codes.type, entries, codes)
-        if LANES > 4:
-            name = "avx512.pshuf.b.512" if LANES == 16 else "avx2.pshuf.b"
-            return call(builder, f"llvm.x86.{name}", codes.type, entries, codes)
-        result = codes
-        for code, entry in enumerate(table):
-            is_code = builder.icmp_signed("==", codes, constant(codes, code))
-            result = builder.select(is_code, constant(codes, entry), result)
-        return result
 
     @operation
     def replace(_: Any, codes: VectorOf) -> Definition:
         def emit(builder: ir.IRBuilder, x: Any) -> Any:
-            parts = pieces(builder, x, codes.lanes // _REGISTER)
-            return joined(builder, [register(builder, part) for part in parts])
+            parts = pieces(builder, x, codes.lanes // REGISTER)
+            return joined(builder, [entries_of(builder, table, part) for part in parts])
 
         return each(codes, (codes,), emit)
 
@@ -198,13 +221,13 @@ def signed_look_up(table: Sequence[int]) -> Callable[..., Any]:
             return call(builder, name, codes.type, first, codes, second)
 
         high = builder.or_(entries(8), builder.and_(codes, constant(codes, 0x80)))
-        pairs = [lane + half for lane in range(_REGISTER) for half in (0, _REGISTER)]
+        pairs = [lane + half for lane in range(REGISTER) for half in (0, REGISTER)]
         return builder.bitcast(shuffle(builder, entries(0), high, pairs), retyped(codes, I16))
 
     @operation
     def replace(_: Any, codes: VectorOf) -> Definition:
         def emit(builder: ir.IRBuilder, x: Any) -> Any:
-            parts = pieces(builder, x, codes.lanes // _REGISTER)
+            parts = pieces(builder, x, codes.lanes // REGISTER)
             return joined(builder, [register(builder, part) for part in parts])
 
         return each(codes.of(types.int16), (codes,), emit)

@@ -72,6 +72,11 @@ class Target:
         return self.is_x86
 
     @property
+    def has_fast_deposit(self) -> bool:
+        """Whether one quick instruction spreads bits over a mask. Before Zen 3, AMD's is slow."""
+        return self.has("bmi2") and self.cpu not in ("bdver4", "znver1", "znver2")
+
+    @property
     def code_offset(self) -> int:
         """What to add to int8 weights for a byte dot product: x86 wants one side unsigned."""
         return 128 if self.is_x86 else 0

@@ -1,4 +1,4 @@
-"""The names that torch's tensor subclasses are built on, and that it does not promise to keep.
+"""The names that torch's tensor subclasses are built on, and gguf's grids: neither is promised.
 
 A missing one raises AttributeError or ImportError when it is first needed.
 """
@@ -39,3 +39,14 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     declared = operator._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     return tree_leaves([given.get(argument.name) for argument in declared if argument.is_write])
+
+
+def grid_of(name: str) -> bytes:
+    """The points of a GGUF type, end to end."""
+    try:
+        from gguf import quants
+    except ImportError:
+        raise ImportError(f"weights in {name} need gguf; run: pip install gguf") from None
+    kind = getattr(quants, name)
+    kind.init_grid()
+    return kind.grid.astype("int8").tobytes()

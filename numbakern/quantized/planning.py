@@ -21,6 +21,7 @@ from .kernels.packing import (
     BLOCK,
     BYTES,
     FLOATS,
+    OCTETS,
     WORDS,
     Packing,
     choose_packing,
@@ -66,7 +67,8 @@ class Rounding(NamedTuple):
         if format is INT8:
             return Form(choose_packing(self.float_bytes, self.int8), in_groups=False)
         if format.codes:
-            return Form(BYTES if self.int8 else WORDS, in_groups=True)
+            narrow = OCTETS if format.grid else BYTES
+            return Form(narrow if self.int8 else WORDS, in_groups=True)
         is_halved = self.int8 and format.dtype.itemsize == 1 and TARGET.has_bfloat16
         return Form(BFLOATS if is_halved else FLOATS, in_groups=True)
 

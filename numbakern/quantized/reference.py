@@ -3,16 +3,33 @@
 import torch
 from torch import Tensor
 
-from .formats.record import Apart, Bits, Factor, WeightFormat
+from ._compat import grid_of
+from .formats.record import Apart, Bits, Factor, Grid, WeightFormat
 
 
-def _integers(blocks: Tensor, fields: tuple[Bits, ...], count: int) -> Tensor:
+def _unsigned(blocks: Tensor, fields: tuple[Bits, ...], count: int) -> Tensor:
     total, low_bits = torch.zeros(count, dtype=torch.int32), 0
     for width, place in fields:
         byte, shift = torch.tensor([place(i) for i in range(count)], dtype=torch.int32).T
-        total = total | (blocks[..., byte].int() >> shift & (1 << width) - 1) << low_bits
+        words = blocks[..., byte].int()
+        if (runs_on := shift + width > 8).any():
+            words |= blocks[..., byte + runs_on].int() << 8
+        total = total | (words >> shift & (1 << width) - 1) << low_bits
         low_bits += width
-    return total.to(torch.int8).int()  # eight bits are signed
+    return total
+
+
+def _integers(blocks: Tensor, fields: tuple[Bits, ...], count: int) -> Tensor:
+    return _unsigned(blocks, fields, count).to(torch.int8).int()  # eight bits are signed
+
+
+def _on_grid(blocks: Tensor, format: WeightFormat, grid: Grid) -> Tensor:
+    points, i = torch.tensor(list(grid_of(format.name))), torch.arange(format.block)
+    sizes = points[_unsigned(blocks, format.codes, format.block) * grid.size + i % grid.size]
+    signs = _unsigned(blocks, (grid.signs,), format.block)
+    if grid.signs.width == 7:
+        signs |= sum(signs >> bit & 1 for bit in range(7)) % 2 << 7
+    return torch.where(signs >> i % 8 & 1 == 1, -sizes, sizes)
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:
@@ -24,7 +41,7 @@ def _factor(blocks: Tensor, factor: Factor, count: int) -> Tensor:
     value = _power_of_two(number) if factor.is_exponent else number.view(torch.float16).float()
     if factor.bits:
         value = value * (_integers(blocks, factor.bits, count) - factor.zero)
-    return factor.sign * value
+    return factor.times * value
 
 
 def dequantize(format: WeightFormat, codes: Tensor, scales: Tensor | None = None) -> Tensor:
@@ -33,7 +50,10 @@ def dequantize(format: WeightFormat, codes: Tensor, scales: Tensor | None = None
         weights = codes.float()
     else:
         blocks = codes.view(torch.uint8).unflatten(-1, (-1, format.block_bytes))
-        integers = _integers(blocks, format.codes, format.block)
+        if format.grid:
+            integers = _on_grid(blocks, format, format.grid)
+        else:
+            integers = _integers(blocks, format.codes, format.block)
         if format.table:
             integers = torch.tensor(format.table)[integers]
         weights = (integers - format.zero).float()

@@ -20,7 +20,7 @@ KERNEL_TESTS = [
     *(f"tests/optim/test_{name}.py" for name in ("blocks", "rules", "sparse") if IS_LONG),
 ]
 # Between them these take each CPU's own ways of gathering and multiplying codes.
-FORMATS = "all" if IS_LONG else "Q4_K Q6_K IQ4_NL"
+FORMATS = "all" if IS_LONG else "Q4_K Q6_K IQ4_NL IQ2_S"
 INSTRUCTIONS = {
     "avx512-vnni": ["vpdpwssd", "vpdpbusd", "zmm"],
     "avx2-vnni": ["vpdpwssd", "vpdpbusd", "ymm"],
@@ -60,7 +60,8 @@ def test_kernels_compile_and_use_the_best_instructions(level):
         wide = heads.Heads(64)
         attention = decoding.decode_kernel(FLOAT16, wide), prompts.prompt_kernel(FLOAT16, wide)
         layers = *warmup.layer_kernels(), *warmup.format_kernels("IQ4_XS"), *attention
-        for kernel in (*warmup.NATIVES, *layers, *warmup.optimizer_kernels()[:10]):
+        grids = [warmup.format_kernels(name)[2] for name in ("IQ2_S", "IQ3_XXS")]  # for one token
+        for kernel in (*warmup.NATIVES, *layers, *grids, *warmup.optimizer_kernels()[:10]):
             print(kernel.assembly())
         """,
         NUMBAKERN_CPU=level,

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from numbakern import QuantizedWeight
 from numbakern.codegen import TARGET
+from numbakern.quantized._compat import grid_of
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.quantized.formats.record import Apart, Factor
 from numbakern.quantized.reference import dequantize
@@ -18,8 +19,10 @@ from tests.support import IS_LONG, random_stored, random_weight
 
 # Some names, or "all" for every format at every precision.
 CHOSEN = os.environ.get("TEST_FORMATS", "all" if IS_LONG else "").split()
-NAMES = list(WEIGHT_FORMATS) if CHOSEN in ([], ["all"]) else CHOSEN
-GGUF = [name for name in NAMES if name in gguf.GGMLQuantizationType.__members__]
+EVERY = list(WEIGHT_FORMATS) if CHOSEN in ([], ["all"]) else CHOSEN
+GGUF = [name for name in EVERY if name in gguf.GGMLQuantizationType.__members__]
+# To save compiling, these are only decoded. IQ2_S and IQ3_XXS stand for them in products.
+NAMES = [name for name in EVERY if CHOSEN or name not in ("IQ2_XXS", "IQ2_XS", "IQ3_S")]
 # Each pair compiles for seconds, and 16-bit activations meet every format in the same way.
 WITH_WORDS = [
     name
@@ -52,6 +55,13 @@ def test_any_bytes_decode_as_in_the_gguf_package(name, data, seed):
     expected = torch.tensor(gguf.dequantize(raw.numpy(), gguf.GGMLQuantizationType[name]))
     assert_same(dequantize(format, raw.view(format.dtype)), expected)
     assert_same(QuantizedWeight(name, raw.view(format.dtype)).dequantize(), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if WEIGHT_FORMATS[name].grid])
+def test_a_grids_record_has_the_size_of_its_points_and_their_largest_weight(name):
+    format, points = WEIGHT_FORMATS[name], grid_of(name)
+    assert len(points) == format.grid.size << sum(bits.width for bits in format.codes)
+    assert max(points) == format.grid.largest
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in GGUF])
@@ -126,6 +136,8 @@ def test_every_fp8_number_is_multiplied_exactly(name, tokens):
 def extreme_stored(format):
     """Rows of 4,096 weights that each repeat one byte, under scales of 1."""
     fills = [0x00, 0xFF, 0x7F, 0x80, 0x77, 0x88] if format.codes else [0x7E, 0xFE, 0x01, 0x80]
+    if format.grid:  # whose largest points may have any code
+        fills = range(256)
     blocks = torch.tensor(fills, dtype=torch.uint8)[:, None, None]
     blocks = blocks.repeat(1, 4096 // format.block, format.block_bytes)
     for factor in (format.scale, format.minimum):

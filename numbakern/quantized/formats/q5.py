@@ -11,5 +11,5 @@ Q5_1 = WeightFormat(
     24,
     codes=(packed(4, 8, 16), packed(1, 4, 1)),
     scale=Factor(0),
-    minimum=Factor(2, sign=-1),
+    minimum=Factor(2, times=-1),
 )

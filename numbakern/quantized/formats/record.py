@@ -4,6 +4,10 @@ A row of weights is a run of blocks, and within a block
 
     weight[i] = scale[i] * (table[code[i]] - zero) - minimum[i]
 
+or, where one code picks a `Grid`'s point for several neighbours,
+
+    weight[i] = scale[i] * sign[i] * points[code[i]][i % size]
+
 The record says where in the block's bytes each of those lies. The kernels' decoder is generated
 from that, and `quantized.reference` reads it in plain torch.
 """
@@ -16,21 +20,24 @@ import torch
 
 
 class Bits(NamedTuple):
-    """`width` bits of an integer. `place(i)` is their byte, and their shift in it, for weight i."""
+    """`width` bits of an integer. `place(i)` is their byte, and their shift in it, for weight i.
+
+    Only a grid's codes and signs may run on into the next byte.
+    """
 
     width: int
     place: Callable[[int], tuple[int, int]]
 
 
 class Factor(NamedTuple):
-    """A float16 at `byte` of the block. With `bits`, lowest first, it is multiplied by that integer
-    less `zero`, which may differ from one group of weights to the next.
+    """A float16 at `byte` of the block, `times` a constant. With `bits`, lowest first, it is also
+    multiplied by that integer less `zero`, which may differ from one group of weights to the next.
     """
 
     byte: int
     bits: tuple[Bits, ...] = ()
-    zero: int = 0
-    sign: int = 1
+    zero: float = 0
+    times: float = 1
     is_exponent: bool = False  # one byte e in place of the float16, for 2 ** (e - 128)
 
 
@@ -45,14 +52,27 @@ class Apart(NamedTuple):
     is_exponent: bool = False
 
 
+class Grid(NamedTuple):
+    """The `gguf` package has its points, under the format's name.
+
+    `signs` has a bit for each of eight weights, which is set for a negative one. If it has only
+    seven, the eighth makes their count even.
+    """
+
+    size: int  # weights in a point
+    largest: int
+    signs: Bits
+
+
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
 class WeightFormat:
     name: str
     block: int  # weights; it divides 256
     block_bytes: int
-    codes: tuple[Bits, ...] = ()  # lowest bits first, and signed if 8. Floats have none.
+    codes: tuple[Bits, ...] = ()  # lowest bits first; 8 are signed, but for a grid. Floats: none.
     zero: int = 0
     table: tuple[int, ...] = ()  # of 16, or none for the code itself
+    grid: Grid | None = None
     scale: Factor | Apart | None = None
     minimum: Factor | None = None
     group: int = 32  # weights that share a scale: 16, or a multiple of 32
@@ -96,3 +116,8 @@ def packed(width: int, first: int, run: int) -> Bits:
 def per_group(bits: Bits, group: int) -> Bits:
     """The same layout, for one integer to each `group` weights."""
     return Bits(bits.width, lambda i: bits.place(i // group))
+
+
+def seven_signs(first: int, stride: int) -> Bits:
+    """Four times seven bits from byte `first` on, and `stride` bytes later for the next 32."""
+    return Bits(7, lambda i: divmod(8 * (first + i // 32 * stride) + i // 8 % 4 * 7, 8))

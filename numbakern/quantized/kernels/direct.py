@@ -45,7 +45,7 @@ from .groups import (
     packed_span_bytes,
 )
 from .operands import largest_sum, operands, summing
-from .packing import BYTES, Packing
+from .packing import OCTETS, Packing
 from .products import Product
 from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
 
@@ -58,12 +58,18 @@ BUNCH = 8  # rows whose lanes are added up together, which costs less than one b
 
 def _lanes(packing: Packing) -> int:
     """Of the running sums. Wider activations make more additions, which must not wait in line."""
-    return max(LANES if packing is BYTES else 2 * LANES, GROUPS)
+    return max(LANES if packing.format is INT8 else 2 * LANES, GROUPS)
+
+
+def _product_lanes(packing: Packing) -> int:
+    """A half's later runs wrap round, into the lanes of its first."""
+    return GROUPS * packing.run // packing.per_lane
 
 
 def _scaling(packing: Packing, largest: int) -> Callable[[Vector, Vector, Vector], Vector]:
     """sums += products * scales, where a group's products fill several neighbouring lanes."""
-    lanes, add_up = HALF // packing.per_lane, segment_sums(largest)
+    lanes, add_up = _product_lanes(packing), segment_sums(largest)
+    even, odd = (rearranged(range(first, lanes, 2)) for first in (0, 1))
     spread = rearranged(lane * GROUPS // lanes for lane in range(lanes))
 
     @inline
@@ -74,14 +80,20 @@ def _scaling(packing: Packing, largest: int) -> Callable[[Vector, Vector, Vector
     def group_by_group(products: Vector, scales: Vector, sums: Vector) -> Vector:
         return multiply_add(convert(add_up(products), FLOAT32), scales, sums)
 
-    return group_by_group if packing is BYTES and LANES == GROUPS else lane_by_lane
+    @inline
+    def pair_by_pair(products: Vector, scales: Vector, sums: Vector) -> Vector:
+        return multiply_add(convert(even(products) + odd(products), FLOAT32), scales, sums)
+
+    if packing.format is not INT8 or LANES != GROUPS:
+        return lane_by_lane
+    return pair_by_pair if packing is OCTETS else group_by_group
 
 
 @cache
 def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
-    first_of, second_of, has_offsets = operands(format, packing)
-    is_split, number, lanes = format.group < GROUP, packing.format, HALF // packing.per_lane
-    times = 1 if is_split else 2
+    halves_of, has_offsets = operands(format, packing)
+    is_split, number, lanes = format.group < GROUP, packing.format, _product_lanes(packing)
+    times = (16 if is_split else GROUP) // packing.run
     sum_format, add, settle = summing(format, packing, times, lanes)
     sum_lanes = 4 * lanes // sum_format.size
     add_scaled = _scaling(packing, largest_sum(format, packing, times))
@@ -92,7 +104,7 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[
     ) -> tuple[Vector, Vector]:
         """For a row of tokens. A product so far is the total of `sums` less that of `excess`."""
         header, x = pointer(packed, FLOAT32), pointer(packed + HEADER, number)
-        first, second, zeros = first_of(span), second_of(span), fill(0, sum_format, sum_lanes)
+        (first, second), zeros = halves_of(span), fill(0, sum_format, sum_lanes)
         x_scales = load(header + SCALES, None, GROUPS)
         products = add(first.codes, load(x, None, HALF), zeros)
         if is_split:

@@ -5,6 +5,9 @@ has all the first halves, and then all the second ones, and no weight is moved t
 
     [8 scales][8 sums][8 sums of first halves][8 of second halves][8 x 16 first][8 x 16 second]
 
+A grid's points can be loaded in any order. For them, a half has eight channels of every group and
+then the other eight, so that fewer lanes hold one group's sums.
+
 The sums, which are scaled already, multiply a format's zero and minimum.
 """
 
@@ -33,14 +36,17 @@ from .spans import SPAN
 GROUP, GROUPS, HALF = 32, SPAN // 32, SPAN // 2
 SCALES, SUMS, FIRST_SUMS, SECOND_SUMS = range(0, 4 * GROUPS, GROUPS)  # in floats
 HEADER = 4 * 4 * GROUPS  # bytes
-FIRST_HALVES = [channel for channel in range(SPAN) if channel % GROUP < GROUP // 2]
-SECOND_HALVES = [channel + GROUP // 2 for channel in FIRST_HALVES]
 TASK_CHANNELS = 8 * SPAN
 _SMALLEST_PEAK = 2.0**-110  # so that the largest code over it is finite
 
-_by_halves = rearranged(FIRST_HALVES + SECOND_HALVES)
 _over_groups = rearranged(channel // GROUP for channel in range(SPAN))
 _even, _odd = (rearranged(range(first, 2 * GROUPS, 2)) for first in (0, 1))
+
+
+def half_channels(packing: Packing, half: int) -> list[int]:
+    """Those of the first or the second halves, in the order in which they lie."""
+    runs = range(16 * half, 16 * (half + 1), packing.run)
+    return [at + i for run in runs for at in range(run, SPAN, GROUP) for i in range(packing.run)]
 
 
 def packed_span_bytes(packing: Packing) -> int:
@@ -52,6 +58,7 @@ def group_kernel(packing: Packing) -> Task:
     """A "block" of its `PackJob` is TASK_CHANNELS."""
     format, largest_code, size = packing.format, packing.largest_code, packed_span_bytes(packing)
     is_float, floats = not largest_code, FLOAT32 if packing is FLOATS else BFLOAT16
+    by_halves = rearranged(half_channels(packing, 0) + half_channels(packing, 1))
 
     def pack_groups(job: PackJob, task: int) -> None:
         row, part = divmod(task, job.blocks)
@@ -61,7 +68,7 @@ def group_kernel(packing: Packing) -> Task:
             header = pointer(packed, FLOAT32)
             if is_float:
                 store(header + SCALES, fill(1.0, FLOAT32, GROUPS))
-                store(pointer(packed + HEADER, floats), _by_halves(x))
+                store(pointer(packed + HEADER, floats), by_halves(x))
                 continue
             # As integers, inf and NaN are the largest. They so reach every output of their row.
             peaks = reinterpret(group_maxima(reinterpret(absolute(x), INT32), GROUP), FLOAT32)
@@ -72,6 +79,6 @@ def group_kernel(packing: Packing) -> Task:
             store(header + SUMS, (_even(sums) + _odd(sums)) * scales)
             store(header + FIRST_SUMS, _even(sums) * scales)
             store(header + SECOND_SUMS, _odd(sums) * scales)
-            store(pointer(packed + HEADER, format), _by_halves(codes))
+            store(pointer(packed + HEADER, format), by_halves(codes))
 
     return pack_groups

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...codegen import (
     FLOAT32,
+    INT8,
     INT16,
     INT32,
     LANES,
@@ -21,12 +22,13 @@ from ...codegen import (
     fill,
     inline,
     multiply_add,
+    rearranged,
     signed_dot,
 )
 from ..formats import WeightFormat
-from .groups import FIRST_HALVES, GROUP, SECOND_HALVES
-from .packing import BFLOATS, BYTES, CODE_OFFSET, FLOATS, Packing
-from .spans import Span, bfloat16_reader, codes_reader, factor_reader
+from .groups import GROUP, HALF, half_channels
+from .packing import BFLOATS, CODE_OFFSET, FLOATS, Packing
+from .spans import SPAN, Span, bfloat16_reader, codes_reader, factor_reader
 
 
 class Half(NamedTuple):
@@ -38,13 +40,14 @@ class Half(NamedTuple):
 
 
 class Operands(NamedTuple):
-    first: Callable[[Span], Half]
-    second: Callable[[Span], Half]
+    halves: Callable[[Span], tuple[Half, Half]]
     has_offsets: bool
 
 
 def _largest(format: WeightFormat) -> int | None:
-    """The largest code, if they are all small and unsigned."""
+    """The largest code, if they are all small and unsigned. A grid's are made so."""
+    if format.grid:
+        return 2 * format.grid.largest
     width = sum(bits.width for bits in format.codes)
     if width == 8 or min(format.table, default=0) < 0:
         return None
@@ -54,33 +57,42 @@ def _largest(format: WeightFormat) -> int | None:
 @cache
 def operands(format: WeightFormat, packing: Packing) -> Operands:
     largest, number = _largest(format), packing.format
-    if packing is not BYTES or not TARGET.is_x86:
+    if packing.format is not INT8 or not TARGET.is_x86:
         plus = -format.zero
-    else:  # x86 multiplies unsigned bytes by signed ones
+    elif format.grid:  # x86 multiplies unsigned bytes by signed ones
+        plus = format.grid.largest
+    else:
         plus = 0 if largest or TARGET.byte_dot_saturates else CODE_OFFSET
     zero, has_minimum = float(format.zero + plus), format.minimum is not None
 
-    def reader(channels: list[int]) -> Callable[[Span], Half]:
-        groups = (channels if format.group < GROUP else FIRST_HALVES)[::16]
-        codes = (
-            bfloat16_reader(format, channels)
-            if packing is BFLOATS
-            else codes_reader(format, channels, plus)
-        )
+    order = half_channels(packing, 0) + half_channels(packing, 1)
+    read = (
+        bfloat16_reader(format, order) if packing is BFLOATS else codes_reader(format, order, plus)
+    )
+
+    def cutter(which: int) -> Callable[[Span, Vector], Half]:
+        own = rearranged(range(which * HALF, (which + 1) * HALF))
+        groups = range(16 * which if format.group < GROUP else 0, SPAN, GROUP)
         scales = factor_reader(format, format.scale, groups, 1.0)
         minima = factor_reader(format, format.minimum, groups, 0.0)
 
         @inline
-        def half(span: Span) -> Half:
+        def half(span: Span, codes: Vector) -> Half:
             scale, offsets = scales(span), minima(span)
             if zero:
                 offsets = multiply_add(scale, zero, offsets) if has_minimum else scale * zero
-            return Half(convert(codes(span), number), scale, offsets)
+            return Half(convert(own(codes), number), scale, offsets)
 
         return half
 
-    halves = reader(FIRST_HALVES), reader(SECOND_HALVES)
-    return Operands(*halves, has_offsets=has_minimum or zero != 0)
+    first, second = cutter(0), cutter(1)
+
+    @inline
+    def halves(span: Span) -> tuple[Half, Half]:
+        codes = read(span)
+        return first(span, codes), second(span, codes)
+
+    return Operands(halves, has_offsets=has_minimum or zero != 0)
 
 
 class Summing(NamedTuple):
@@ -105,7 +117,7 @@ def summing(format: WeightFormat, packing: Packing, times: int, lanes: int = LAN
     """For `times` additions to `lanes` lanes of 32 bits."""
     if packing is BFLOATS:
         return Summing(FLOAT32, bfloat16_dot, _as_they_are)
-    if packing is not BYTES or not TARGET.byte_dot_saturates:
+    if packing.format is not INT8 or not TARGET.byte_dot_saturates:
         return Summing(FLOAT32 if packing is FLOATS else INT32, dot, _as_they_are)
     if _largest(format) is None:
         return Summing(INT32, signed_dot, _as_they_are)

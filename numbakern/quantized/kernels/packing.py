@@ -58,6 +58,7 @@ class Packing:
 
     format: Format
     largest_code: int
+    run: int = 16  # for the block formats: the channels that stay neighbours, as groups.py shows
 
     @property
     def per_lane(self) -> int:
@@ -80,6 +81,7 @@ FLOATS = Packing(FLOAT32, 0)
 BFLOATS = Packing(INT16, 0)  # the bits of bfloat16 numbers, for FP8 weights
 WORDS = Packing(INT16, 32767)
 BYTES = Packing(INT8, 127)
+OCTETS = Packing(INT8, 127, run=8)
 
 
 class PackJob(NamedTuple):

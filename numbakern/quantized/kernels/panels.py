@@ -65,6 +65,7 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., None]:
         HALF // packing.per_lane,
     )
     sum_format, add, settle = summing(format, packing, words if is_split else 2 * words)
+    run = packing.run // packing.per_lane  # in words
     sum_lanes, code_lanes = 4 * LANES // sum_format.size, packing.step
 
     @outline
@@ -74,8 +75,9 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., None]:
         for group in range(groups):
             products = zeros
             for half in range(2):
-                start = CODES + half * half_words + group * words
-                for word in range(start, start + words):
+                start = CODES + half * half_words + group * run
+                for i in range(words):
+                    word = start + i // run * GROUPS * run + i % run
                     codes = load(pointer(panel + word * ROWS, number), None, code_lanes)
                     products = add(codes, reinterpret(broadcast(x + word), number), products)
                 if is_split or half:
@@ -96,7 +98,7 @@ def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., None]:
 
 def panels(format: WeightFormat, packing: Packing) -> Callable[[Product], None]:
     span_at, add_span = span_finder(format), micro_kernel(format, packing)
-    first_of, second_of, _ = operands(format, packing)
+    halves_of = operands(format, packing).halves
     number, size, packed_size = packing.format, span_bytes(format), packed_span_bytes(packing)
     is_split, row_words = format.group < GROUP, packed_size // 4
     decoded_words, panel_words = LANES * row_words, ROWS * row_words
@@ -109,7 +111,7 @@ def panels(format: WeightFormat, packing: Packing) -> Callable[[Product], None]:
         for i in range(LANES):
             span = span_at(product.matrix, layout, min(first_row + i, layout.rows - 1), k, spare)
             prefetch(span.codes + ROWS * layout.row_stride, size)
-            first, second, row = first_of(span), second_of(span), decoded + i * row_words
+            (first, second), row = halves_of(span), decoded + i * row_words
             store(row, first.scales)
             store(row + OFFSETS, first.offsets * -1.0)
             if is_split:

@@ -22,6 +22,7 @@ from ...codegen import (
     bit_fields,
     convert,
     fill,
+    grid_points,
     halves_at,
     inline,
     load,
@@ -34,7 +35,8 @@ from ...codegen import (
     where,
 )
 from ...runtime.tensors import FORMATS
-from ..formats.record import Apart, Bits, Factor, WeightFormat
+from .._compat import grid_of
+from ..formats.record import Apart, Bits, Factor, Grid, WeightFormat
 from .products import Layout, Matrix
 
 SPAN = 256
@@ -91,6 +93,14 @@ def _fields(
     return [(bits.width, _places(format, bits, channels)) for bits in fields]
 
 
+def _on_grid(format: WeightFormat, grid: Grid, channels: Sequence[int]) -> Callable[..., Vector]:
+    """`channels` come in runs of eight."""
+    codes = _fields(format, format.codes, range(0, SPAN, grid.size))
+    (signs,) = _fields(format, [grid.signs], range(0, SPAN, 8))
+    octets = [channel // 8 for channel in channels[::8]]
+    return grid_points(grid_of(format.name), codes, signs, span_bytes(format), octets)
+
+
 def codes_reader(format: WeightFormat, channels: Sequence[int], plus: int = 0) -> Reader:
     """table[code] + `plus`, wrapping round in int8; or for a float format, its numbers."""
     if not format.codes:
@@ -102,9 +112,11 @@ def codes_reader(format: WeightFormat, channels: Sequence[int], plus: int = 0) -
 
         return numbers
 
-    read = bit_fields(
-        _fields(format, format.codes, channels), span_bytes(format), INT8, len(channels)
-    )
+    if format.grid:
+        read = _on_grid(format, format.grid, channels)
+    else:
+        fields = _fields(format, format.codes, channels)
+        read = bit_fields(fields, span_bytes(format), INT8, len(channels))
     replace = look_up([(entry + plus) % 256 for entry in format.table])
 
     @inline
@@ -138,7 +150,7 @@ def _power_of_two(exponents: Vector) -> Vector:
 
 
 def _in_block(format: WeightFormat, factor: Factor, channels: Sequence[int]) -> Reader:
-    size, zero, sign = span_bytes(format), factor.zero, float(factor.sign)
+    size, zero, times = span_bytes(format), float(factor.zero), float(factor.times)
     number = _places(format, Bits(8, lambda _: (factor.byte, 0)), channels)
     read_exponents = bit_fields([(8, number)], size, INT32, len(channels))
     read_halves = halves_at([byte for byte, _ in number], size)
@@ -150,11 +162,11 @@ def _in_block(format: WeightFormat, factor: Factor, channels: Sequence[int]) -> 
 
     @inline
     def halves(span: Span) -> Vector:
-        return read_halves(span.codes) * sign
+        return read_halves(span.codes) * times
 
     @inline
     def multiples(span: Span) -> Vector:
-        return read_halves(span.codes) * sign * convert(read_bits(span.codes) - zero, FLOAT32)
+        return read_halves(span.codes) * times * (convert(read_bits(span.codes), FLOAT32) - zero)
 
     return powers if factor.is_exponent else multiples if factor.bits else halves
 

@@ -243,6 +243,9 @@ def total(_: Any, values: Any) -> Definition:
     """The sum of a float vector's lanes."""
 
     def emit(builder: ir.IRBuilder, x: Any) -> Any:
+        if (lanes := x.type.count).bit_count() > 1:  # folding halves it
+            wanted = range(1 << lanes.bit_length())
+            x = shuffle(builder, x, x.type(None), [min(lane, lanes) for lane in wanted])
         return builder.extract_element(_fold(builder, [x])[0][0], I32(0))
 
     return each(values.element, (values,), emit)

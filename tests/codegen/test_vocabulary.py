@@ -110,6 +110,21 @@ def test_totals_sum_each_cell_of_a_tile(rows, columns):
     assert torch.equal(out, tile.sum(1))
 
 
+@specialised
+def total_kernel(lanes):
+    def add_up(job: Job, _: int):
+        pointer(job.out, FLOAT32)[0] = c.total(load(pointer(job.source, FLOAT32), None, lanes))
+
+    return add_up
+
+
+@pytest.mark.parametrize("lanes", [3, 24])
+def test_total_takes_lanes_that_are_no_power_of_two(lanes):
+    values, out = torch.randint(1000, (2 * lanes,)).float(), torch.empty(1)
+    run_kernel(total_kernel(lanes), Job(values.data_ptr(), out.data_ptr(), 0))
+    assert out == values[:lanes].sum()
+
+
 def test_every_8_bit_float_widens_exactly():
     values = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn)
     assert_same(converted(values, torch.float32), values.float())

@@ -16,7 +16,7 @@ from tokenizers import Encoding, Tokenizer
 from .merges import Merges, joined
 from .vocabulary import Vocabulary
 
-PATIENCE = 200_000  # characters, which Python joins in about the time that indexing takes
+PATIENCE = 100_000  # characters, which Python joins in about the time that indexing takes
 
 
 class Encoded(NamedTuple):

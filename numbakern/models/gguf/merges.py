@@ -1,11 +1,13 @@
 """Which two neighbouring tokens BPE joins first: by the file's list, or by its scores."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any, Protocol
 
+import numpy as np
 from gguf import TokenType
 
 from .errors import damaged
@@ -33,13 +35,21 @@ class Listed:
         return left, right
 
     @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return dict(zip(self._merges, range(len(self._merges)), strict=True))
+    def _index(self) -> tuple[memoryview, memoryview]:
+        """The merges' hashes in order, and the rank of each. A dict takes three times as long."""
+        hashes = np.fromiter(map(hash, self._merges), np.int64, len(self._merges))
+        ranks = hashes.argsort()
+        return hashes[ranks].data, ranks.data
 
     def rank(self, left: str, right: str) -> int | None:
-        if (rank := self._ranks.get(merge := f"{left} {right}")) is not None:
-            self._pair(merge)
-        return rank
+        (hashes, ranks), merge, found = self._index, f"{left} {right}", []
+        at = bisect_left(hashes, wanted := hash(merge))
+        while at < len(hashes) and hashes[at] == wanted:
+            if self._merges[ranks[at]] == merge:
+                self._pair(merge)
+                found.append(ranks[at])
+            at += 1
+        return max(found, default=None)  # as the `tokenizers` package takes one that is repeated
 
     def in_order(self) -> list[tuple[str, str]]:
         return list(map(self._pair, self._merges))

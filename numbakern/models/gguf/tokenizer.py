@@ -19,7 +19,8 @@ from .metadata import Metadata
 from .splitting import Splitting, read_splitting
 from .vocabulary import TOKENIZER_ROLES, Vocabulary
 
-Ids, Pairs = dict[str, int], list[tuple[str, str]]
+Ids = dict[str, int]
+Pairs = list[tuple[str, str]]
 
 _KINDS = ("gpt2", "llama", "gemma4")
 _SPACE = "\u2581"  # SentencePiece's

@@ -11,6 +11,7 @@ from numba import prange
 from numbakern import Int8Linear
 from numbakern.codegen import threaded
 from numbakern.decoder.blocks import mixture
+from numbakern.delta import loops as delta
 from numbakern.moe import backward_loops, fused_experts
 from numbakern.moe import loops as moe
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedLion
@@ -20,7 +21,7 @@ from tests.support import parameter, random_layer, random_weight, run_python
 
 KERNELS = [
     kernel
-    for module in (optim, moe, backward_loops, quantized)
+    for module in (optim, moe, backward_loops, quantized, delta)
     for kernel in vars(module).values()
     if numba.extending.is_jitted(kernel)
 ]

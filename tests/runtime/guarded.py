@@ -11,7 +11,8 @@ import torch
 
 from numbakern import Int8Linear, QuantizedWeight
 from numbakern.decoder import Decoder
-from numbakern.decoder.blocks import attention
+from numbakern.decoder.states import keys
+from numbakern.delta import gated_delta_rule
 from numbakern.moe import fused_experts
 from numbakern.moe.adapters import Adapters
 from numbakern.moe.layer import Int8Experts
@@ -20,6 +21,7 @@ from numbakern.optim.sparse import tables
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
 from tests.decoder.models import inputs, random_model
+from tests.delta.test_rule import operands
 from tests.moe.test_adapters import random_adapters
 from tests.quantized.test_formats import NAMES
 from tests.support import random_codes, random_experts, random_layer, random_stored
@@ -54,7 +56,7 @@ def guard(request, monkeypatch):
         return empty(shape[0] if isinstance(shape[0], tuple) else shape, dtype or self.dtype)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(attention, "zeros", empty)
+    monkeypatch.setattr(keys, "zeros", empty)
     monkeypatch.setattr(scratch, "aligned_bytes", lambda size: empty([size], torch.int8).numpy())
     monkeypatch.setattr(scratch, "KEPT_BYTES", -1)
     return lambda tensor: (
@@ -177,10 +179,18 @@ def test_decoder(guard, monkeypatch):
             return getattr(part, "_make", tuple)(map(moved, part))
         return guard(part) if isinstance(part, torch.Tensor) else part
 
-    monkeypatch.setattr(attention, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(keys, "SPARE_TOKENS", 0)
     options = {"window": 3, "sinks": True, "normed": "each", "biased": True, "shared": "gated"}
     decoder = Decoder(moved(random_model(dim=33, width=6, heads=(3, 1), **options)))
     (ids, _, mask), past = inputs([1, 0], 44), decoder.new_cache(2)
     for part in ids.split([1, 1, 1, 37, 3, 1], 1):
         seen = guard(mask[:, : past.length + part.shape[1]])
         assert decoder(guard(part), past, mask=seen, keep=None).isfinite().all()
+
+
+@pytest.mark.parametrize(("tokens", "key_width", "value_width"), [(1, 16, 4), (11, 12, 70)])
+def test_the_delta_rule(guard, tokens, key_width, value_width):
+    given = [guard(t).requires_grad_() for t in operands(tokens, key_width, value_width)]
+    results = gated_delta_rule(*given)
+    gradients = torch.autograd.grad(results, given, [*map(guard, results)])
+    assert all(result.isfinite().all() for result in (*results, *gradients))

@@ -5,6 +5,7 @@ its subclasses stay in `quantizer.py`.
 """
 
 import copy
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers import initialization
 
 _LOADED = "_is_hf_initialized"
+DELTA_RULE = "torch_chunk_gated_delta_rule"  # as a gated delta net's file names it
 
 
 def moved(name: str) -> RuntimeError:
@@ -42,6 +44,12 @@ def check_loaded_mark() -> None:
 def gate_function(experts: nn.Module) -> Any:
     """None makes the experts unsupported."""
     return getattr(experts, "_apply_gate", None)
+
+
+def needs_decorators(delta_net: nn.Module, forward: Any, named: Iterable[str]) -> bool:
+    """They fetch an offloaded convolution, and give the cache its new name."""
+    renames = "cache_params" not in inspect.unwrap(forward).__code__.co_varnames
+    return hasattr(delta_net.conv1d, "_hf_hook") or (renames and "cache_params" in named)
 
 
 def with_experts(config: Any, implementation: str) -> Any:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ...quantized.tensor import QuantizedWeight
 from ..subclassing import extend, restore
-from . import experts, floats, ties
+from . import delta_net, experts, floats, ties
 from .adapters import layers, merging
 
 _PEFT_PREFIXES = ("", "base_model.", "base_model.model.")
@@ -87,10 +87,11 @@ def quantized_model(base: Any) -> type:
 
 
 def install(model: nn.Module) -> None:
-    """On the model, the models inside it, and PEFT's layers around its quantised weights."""
+    """On the model, the models and delta nets inside it, and PEFT's layers around our weights."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             extend(module, quantized_model)
+    delta_net.install(model)
     layers.install(model)
 
 

@@ -11,7 +11,7 @@ from tests.support import random_weight, worst_error
 
 COUNT, INNER, DIM = 4, 256, 256
 MIXES = [("Q4_K", "Q6_K", "Q4_K"), ("Q4_K", "MXFP4", "Q8_0"), ("Q8_0", "int8", None)]
-MIXES += [("IQ2_S", "Q6_K", "Q4_K")]  # whose gate and up take their input in different orders
+MIXES += [("IQ2_S", "IQ3_XXS", "Q4_K")]  # whose gate and up take their input in different orders
 # Two roundings of activations, each by at most 1 / 254 or 1 / 65534 of a group's largest.
 BOUNDS = {None: 3e-2, torch.int16: 2e-4}
 

@@ -81,18 +81,18 @@ def _opening(arguments: argparse.Namespace, engine: Engine) -> list[Message]:
 
 def _ask(engine: Engine, messages: list[Message], most: int, options: dict[str, Any]) -> Stream:
     prompts.check_unicode("that message", messages[-1]["content"])
-    tokens, marks = engine.encode_chat(messages)
-    if len(tokens) >= engine.context:
+    prompt = engine.prompt(messages)
+    if len(tokens := prompt.tokens) >= engine.context:
         raise ValueError(
             f"the context is full: that message makes {len(tokens)} tokens, and the model has "
             f"{engine.context} positions; send a shorter one, or start a new chat"
         )
     room = min(most, engine.context - len(tokens))
-    return engine.submit(engine.request(tokens, room, marks, **options))
+    return engine.submit(engine.request(prompt, room, **options))
 
 
 def run(arguments: argparse.Namespace) -> None:
-    engine = loading.engine(arguments, kept_bytes=0)
+    engine = loading.engine(arguments)
     messages, options = _opening(arguments, engine), flags.start(arguments)
     for line in _lines():
         asked: list[Message] = [*messages, {"role": "user", "content": line}]
@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             _tell("stopped; that message and its answer are left out of the conversation")
             continue
-        messages = [*asked, {"role": "assistant", "content": answer.removeprefix(" ")}]
+        messages = [*asked, answer.message | {"content": answer.removeprefix(" ")}]
         if answer.prompt_tokens + len(answer.tokens) == engine.context:
             _tell(f"the context is full at {engine.context} tokens; start a new chat")
         elif answer.finish_reason == "length":

@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from ..engine import Engine, Stream
+from ..engine.prompts import Prompt
 from ..engine.request import Request
 from ..runtime.machine import process_bytes
 from . import compiling, flags, loading, prompts
@@ -30,15 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _request(
     engine: Engine, prompt: prompts.Prompt, is_raw: bool, arguments: argparse.Namespace
 ) -> Request:
-    tokenizer, chat = engine.tokenizer, [{"role": "user", "content": prompt.text}]
+    chat = [{"role": "user", "content": prompt.text}]
     try:
-        tokens = tokenizer.encode(prompt.text) if is_raw else tokenizer.encode_chat(chat)
-        request = engine.request(tokens, arguments.max_new_tokens, **flags.start(arguments))
+        encoded = Prompt(engine.tokenizer.encode(prompt.text)) if is_raw else engine.prompt(chat)
+        request = engine.request(encoded, arguments.max_new_tokens, **flags.start(arguments))
     except ValueError as error:
         raise ValueError(f"{prompt.source}: {error}") from None
-    if len(tokens) > (positions := engine.model.positions or _ANY_LENGTH):
+    if (length := len(encoded.tokens)) > (positions := engine.model.positions or _ANY_LENGTH):
         print(
-            f"numbakern: {prompt.source} has {len(tokens)} tokens, but the model has {positions} "
+            f"numbakern: {prompt.source} has {length} tokens, but the model has {positions} "
             "positions, so its answer may be poor",
             file=sys.stderr,
         )
@@ -49,7 +50,8 @@ def _report(engine: Engine, requests: list[Request], streams: list[Stream]) -> s
     """The usual time of a step gives the rate, since a first run compiles within some."""
     times = [stream.times for stream in streams]
     seconds = max(own[1] - own[0] for own in times)
-    parts = [f"{sum(len(request.prompt) for request in requests)} prompt tokens in {seconds:.2f} s"]
+    read = sum(len(request.prompt.tokens) for request in requests)
+    parts = [f"{read} prompt tokens in {seconds:.2f} s"]
     if len(longest := max(times, key=len)) > 2:
         steps = [later - earlier for earlier, later in pairwise(longest[1:])]
         new = sum(len(own) - 1 for own in times)

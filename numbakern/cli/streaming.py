@@ -3,7 +3,7 @@
 import sys
 
 from ..engine import Answer, Stream
-from ..engine.reading import ANSWER
+from ..engine.markup import ANSWER
 from . import compiling
 
 

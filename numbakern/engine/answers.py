@@ -2,22 +2,35 @@
 
 from collections.abc import Callable, Iterator
 
-from .reading import ANSWER, REASONING, Part
-from .scheduler import Sequence
+from .calls import ToolCall
+from .choosing import Logprob
+from .markup import ANSWER, REASONING
+from .reading import Part
+from .sequence import Sequence
 
 
 class Answer(str):
     """The text, which also tells how it came about."""
 
     reasoning: str  # what the model marked as such, which is no part of the text
+    tool_calls: list[ToolCall]
     tokens: list[int]  # all that it wrote, with any that ended the answer
-    finish_reason: str  # "stop", "length", or "cancelled" for a stream that was closed
+    logprobs: list[Logprob]  # of each of those, if they were asked for
+    reasoning_tokens: int  # how many of those
+    finish_reason: str  # "stop", "length", "tool_calls", or "cancelled" for a closed stream
     prompt_tokens: int
-    cached_tokens: int  # of those, how many an earlier request had computed
+    cached_tokens: int  # of those, how many another request had computed
 
     @property
     def text(self) -> str:
         return str(self)
+
+    @property
+    def message(self) -> dict[str, object]:
+        """The assistant's message, to append to the conversation."""
+        calls = [call.record for call in self.tool_calls]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
 
 class Stream(Iterator[str]):
@@ -27,20 +40,32 @@ class Stream(Iterator[str]):
         self._sequence, self._wait = sequence, wait
         self._taken: list[Part] = []
 
-    def parts(self) -> Iterator[Part]:
-        """The pieces that are left, of the reasoning too, each with its `channel`."""
-        sequence = self._sequence
-        while True:
-            self._wait(sequence)
-            if not sequence.parts:
-                break
-            self._taken.append(sequence.parts.popleft())
+    def ready(self) -> Iterator[Part]:
+        """The parts that have come and have not been taken. It computes nothing."""
+        while self._sequence.parts:
+            self._taken.append(self._sequence.parts.popleft())
             yield self._taken[-1]
-        if sequence.error:
-            raise sequence.error
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether no parts will come beyond those that are ready."""
+        return self._sequence.finish_reason is not None
+
+    def parts(self) -> Iterator[Part]:
+        """All that are left, of the reasoning and the calls too, each with its `channel`."""
+        while not self.has_ended or self._sequence.parts:
+            self._wait(self._sequence)
+            yield from self.ready()
+        if self._sequence.error:
+            raise self._sequence.error
 
     def __next__(self) -> str:
         return next(part.text for part in self.parts() if part.channel == ANSWER)
+
+    def logprobs(self, part: Part) -> list[Logprob]:
+        """Of its tokens, if they were asked for."""
+        every = self._sequence.chooser.logprobs
+        return [every[place] for place in part.tokens] if every else []
 
     @property
     def times(self) -> list[float]:
@@ -51,14 +76,15 @@ class Stream(Iterator[str]):
         """The whole answer, once it has ended."""
         for _ in self.parts():
             pass
-        sequence, prompt_tokens = self._sequence, len(self._sequence.request.prompt)
-        text, reasoning = (
-            "".join(part.text for part in self._taken if part.channel == channel)
-            for channel in (ANSWER, REASONING)
-        )
-        answer = Answer(text)
-        answer.reasoning, answer.tokens = reasoning, sequence.tokens[prompt_tokens:]
-        answer.prompt_tokens, answer.cached_tokens = prompt_tokens, sequence.cached_tokens
+        sequence, taken = self._sequence, self._taken
+        answer = Answer("".join(part.text for part in taken if part.channel == ANSWER))
+        thoughts = [part for part in taken if part.channel == REASONING]
+        answer.reasoning = "".join(part.text for part in thoughts)
+        answer.reasoning_tokens = sum(len(part.tokens) for part in thoughts)
+        answer.tool_calls = [part.call for part in taken if part.call]
+        answer.prompt_tokens, answer.cached_tokens = len(sequence.prompt), sequence.cached_tokens
+        answer.tokens = sequence.tokens[answer.prompt_tokens :]
+        answer.logprobs = sequence.chooser.logprobs
         answer.finish_reason = sequence.finish_reason or ""
         return answer
 

@@ -2,26 +2,29 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from ..models.tokenizer import Message
 from ..runtime.machine import memory_bytes
-from . import scheduler
+from . import sequence
 from .answers import Stream
 from .defaults import SAMPLING
 from .opening import around, open_model
-from .request import Request
-from .reuse import shared
+from .prompts import Prompt, Prompter
+from .request import ContextError, Request, check_count
+from .reuse import Kept
+from .scheduler import Scheduler
 
-_OPTIONS = (*SAMPLING, "seed", "stop", "logit_bias")
+_OF_REQUESTS = ("seed", "stop", "logit_bias", "presence_penalty", "frequency_penalty", "logprobs")
 _ENDLESS = 1 << 30
 
 
-def _check_count(name: str, value: Any, least: int) -> None:
-    if not (isinstance(value, Integral) and value >= least):
-        raise ValueError(f"{name} is {value!r}; give a whole number from {least} up")
+def _listed(prompt: Any) -> Sequence[Any]:
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(prompt, list | tuple):
+        raise TypeError(f"prompt is a {type(prompt).__name__}; give a text, or a list of ids")
+    return prompt
 
 
 class Engine:
@@ -36,7 +39,8 @@ class Engine:
         adapter: a PEFT adapter's folder, or its name on the hub.
         context: how many tokens a prompt and its answer may have. The default is the model's.
         max_sequences: how many answers are computed at once. Further ones wait.
-        kept_bytes: memory for the caches of earlier requests. The default is an eighth of all.
+        kept_bytes: memory for the caches of earlier requests. The default is an eighth of all,
+            or the last request's if that is more.
     """
 
     def __init__(
@@ -51,10 +55,10 @@ class Engine:
         kept_bytes: int | None = None,
         **options: Any,
     ) -> None:
-        kept_bytes = (memory_bytes() or 8 << 30) // 8 if kept_bytes is None else kept_bytes
-        _check_count("kept_bytes", kept_bytes, 0)
-        _check_count("max_sequences", max_sequences, 1)
-        _check_count("context", 1 if context is None else context, 1)
+        budget = (memory_bytes() or 8 << 30) // 8 if kept_bytes is None else kept_bytes
+        check_count("kept_bytes", budget, 0)
+        check_count("max_sequences", max_sequences, 1)
+        check_count("context", 1 if context is None else context, 1)
         if tokenizer is None and not hasattr(source, "generate"):
             self.model = open_model(source, file, adapter, options)
         elif tokenizer is None or not hasattr(source, "generate") or file or adapter or options:
@@ -65,7 +69,10 @@ class Engine:
         self.context = context or positions
         if self.model.has_fixed_positions:
             self.context = min(self.context, positions)
-        self.scheduler = scheduler.Scheduler(self.model, max_sequences, kept_bytes)
+        self.scheduler = Scheduler(
+            self.model.runner, max_sequences, Kept(budget, kept_bytes is None)
+        )
+        self.prompt = Prompter(self.model)
         self._turn, self._is_stepping = threading.Condition(), False
 
     def generate(
@@ -75,18 +82,18 @@ class Engine:
 
         A list of prompts is answered together, as a list. `max_new_tokens=None` allows the whole
         context. The options are `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`,
-        `seed`, `stop` and `logit_bias`. Those that are not given follow the model's generation
-        config. Bad input raises ValueError or TypeError before anything is computed.
+        `presence_penalty`, `frequency_penalty`, `seed`, `stop`, `logit_bias` and `logprobs`. Those
+        that are not given follow the model's generation config.
+
+        Bad input raises ValueError or TypeError before anything is computed.
         """
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(prompt, str | list | tuple):
-            raise TypeError(f"prompt is a {type(prompt).__name__}; give a text, or a list of ids")
+        prompt = prompt if isinstance(prompt, str) else _listed(prompt)
         is_one = isinstance(prompt, str) or all(isinstance(each, Integral) for each in prompt)
         prompts = (
-            self.tokenizer.encode(one) if isinstance(one, str) else one
+            Prompt(self.tokenizer.encode(one) if isinstance(one, str) else _listed(one))
             for one in ([prompt] if is_one else prompt)
         )
-        requests = [self.request(tokens, max_new_tokens, **options) for tokens in prompts]
+        requests = [self.request(one, max_new_tokens, **options) for one in prompts]
         return self._answer(requests, is_one, stream)
 
     def chat(
@@ -95,86 +102,72 @@ class Engine:
         *,
         max_new_tokens: int | None = 2048,
         stream: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """As `generate`, for the next answer in a list of {"role": ..., "content": ...}.
 
-        A message stays text even if it spells a special token. `chat_template_kwargs` go to the
-        model's template, such as {"enable_thinking": False}.
+        Messages, tools and their options have OpenAI's form and meaning. A message stays text even
+        if it spells a special token. `chat_template_kwargs` go to the model's template, such as
+        {"enable_thinking": False}.
         """
         is_list = isinstance(messages, list | tuple)
         is_one = not (is_list and messages and isinstance(messages[0], list | tuple))
-        requests = []
-        for one in [messages] if is_one else messages:
-            tokens, marks = self.encode_chat(one, **chat_template_kwargs or {})
-            requests.append(self.request(tokens, max_new_tokens, marks, **options))
+        prompts = (
+            self.prompt(
+                one,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                response_format=response_format,
+                reasoning_effort=reasoning_effort,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for one in ([messages] if is_one else messages)
+        )
+        requests = [self.request(prompt, max_new_tokens, **options) for prompt in prompts]
         return self._answer(requests, is_one, stream)
 
-    def encode_chat(
-        self, messages: Sequence[Message], **variables: Any
-    ) -> tuple[list[int], tuple[int, ...]]:
-        """Its tokens, and the place before the assistant's header, which a template may rewrite."""
-        is_list = isinstance(messages, list | tuple) and messages
-        if not is_list or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise TypeError('messages must be a list of {"role": ..., "content": ...}, not empty')
-        tokens = self.tokenizer.encode_chat(messages, **variables)
-        before = self.tokenizer.encode_chat(
-            messages, **variables | {"add_generation_prompt": False}
-        )
-        return tokens, (min(shared(tokens, before), len(tokens) - 1),)
-
-    def request(
-        self,
-        prompt: Sequence[int],
-        max_new_tokens: int | None,
-        marks: tuple[int, ...] = (),
-        **options: Any,
-    ) -> Request:
+    def request(self, prompt: Prompt, max_new_tokens: int | None, **options: Any) -> Request:
         """A checked one, for `submit`. The last token of an answer takes no position."""
-        if unknown := sorted(options.keys() - set(_OPTIONS)):
-            raise TypeError(f"there is no option {unknown[0]!r}; use {', '.join(_OPTIONS)}")
-        if len(prompt) > self.context:
-            raise ValueError(
-                f"the prompt has {len(prompt)} tokens, but the model has {self.context} positions; "
+        if unknown := sorted(options.keys() - {*SAMPLING, *_OF_REQUESTS}):
+            known = ", ".join(SAMPLING + _OF_REQUESTS)
+            raise TypeError(f"there is no option {unknown[0]!r}; use {known}")
+        if (length := len(prompt.tokens)) > self.context:
+            raise ContextError(
+                f"the prompt has {length} tokens, but the model has {self.context} positions; "
                 "shorten it"
             )
-        _check_count("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens, 1)
-        stop = () if options.get("stop") is None else options["stop"]
+        check_count("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens, 1)
+        given = {name: options[name] for name in _OF_REQUESTS if options.get(name) is not None}
+        stop = given.pop("stop", ())
         request = Request(
             prompt=prompt,
-            max_new_tokens=min(max_new_tokens or _ENDLESS, self.context - len(prompt) + 1),
+            max_new_tokens=min(max_new_tokens or _ENDLESS, self.context - length + 1),
             sampling=self.model.defaults.sampling_with({n: options.get(n) for n in SAMPLING}),
-            seed=options.get("seed"),
-            stop=(stop,) if isinstance(stop, str) else tuple(stop),
-            logit_bias=dict(options.get("logit_bias") or {}),
-            marks=marks,
+            stop=tuple(stop) if isinstance(stop, list | tuple) else (stop,),
+            **given,
         )
         request.check(self.model.runner.vocabulary)
         return request
 
-    def submit(self, request: Request) -> Stream:
-        self.scheduler.waiting.append(sequence := scheduler.Sequence(request, self.model))
-        return Stream(sequence, self._wait)
+    def submit(self, request: Request, on_change: Callable[[], None] = lambda: None) -> Stream:
+        """`on_change` is called from the thread that steps, when the stream has news."""
+        self.scheduler.waiting.append(own := sequence.Sequence(request, self.model, on_change))
+        return Stream(own, self._wait)
 
-    def _answer(self, requests: list[Request], is_one: bool, is_streamed: bool) -> Any:
-        results: list[Any] = [*map(self.submit, requests)]
-        if not is_streamed:
-            streams = results
-            try:
-                results = [stream.result() for stream in streams]
-            finally:
-                for stream in streams:
-                    stream.close()
-        return results[0] if is_one else results
-
-    def _wait(self, sequence: scheduler.Sequence) -> None:
-        """Until it has more to say, or has ended. Whoever waits does the next step, for all."""
-        while not (sequence.parts or sequence.finish_reason):
+    def work(self, is_enough: Callable[[], Any]) -> None:
+        """Take steps until then. Whoever waits does the next step, for all."""
+        while not is_enough():
             is_mine = False
             try:
                 with self._turn:
-                    if sequence.parts or sequence.finish_reason:
+                    if is_enough():
                         return
                     if self._is_stepping:
                         self._turn.wait()
@@ -186,3 +179,17 @@ class Engine:
                     with self._turn:
                         self._is_stepping = False
                         self._turn.notify_all()
+
+    def _wait(self, own: sequence.Sequence) -> None:
+        self.work(lambda: own.parts or own.finish_reason)
+
+    def _answer(self, requests: list[Request], is_one: bool, is_streamed: bool) -> Any:
+        results: list[Any] = [*map(self.submit, requests)]
+        if not is_streamed:
+            streams = results
+            try:
+                results = [stream.result() for stream in streams]
+            finally:
+                for stream in streams:
+                    stream.close()
+        return results[0] if is_one else results

@@ -1,61 +1,62 @@
-"""What one answer is asked to be, and choosing each of its tokens."""
+"""What one answer is asked to be."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
-import torch
-from torch import Tensor
+from .prompts import Prompt
+from .sampling import Sampling
 
-from .defaults import Defaults
-from .sampling import Sampling, probabilities, sample
+MAX_LOGPROBS = 20
+_LARGEST = 1e30  # of a bias or a penalty, so that float32 holds the logit that results
+
+
+class ContextError(ValueError):
+    """A prompt is longer than the context allows."""
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not _is_within(value, Integral, least, math.inf):
+        raise ValueError(f"{name} is {value!r}; give a whole number from {least} up")
+
+
+def _is_within(value: Any, kind: type, low: float, high: float) -> bool:
+    return isinstance(value, kind) and low <= value <= high  # type: ignore[operator]
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Sequence[int]
+    prompt: Prompt
     max_new_tokens: int
     sampling: Sampling
     seed: int | None = None  # None draws from torch's own generator
     stop: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    marks: tuple[int, ...] = ()  # lengths within the prompt at which a later one is likely to part
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
 
     def check(self, vocabulary: int) -> None:
-        if not self.prompt:
+        if not self.prompt.tokens:
             raise ValueError("the prompt has no tokens; give the model some text")
-        for name, tokens in (("the prompt", self.prompt), ("logit_bias", self.logit_bias)):
+        biases = self.logit_bias.values() if isinstance(self.logit_bias, Mapping) else [None]
+        if not all(_is_within(bias, Real, -math.inf, _LARGEST) for bias in biases):
+            raise ValueError(f"logit_bias must give each token a number up to {_LARGEST}")
+        for name, tokens in (("the prompt", self.prompt.tokens), ("logit_bias", self.logit_bias)):
             for token in tokens:
                 if not (isinstance(token, int | Integral) and 0 <= token < vocabulary):
                     raise ValueError(
                         f"{name} has token {token!r}, but the model knows {vocabulary}; use the "
                         "model's own tokenizer"
                     )
-        if not all(isinstance(b, Real) and b < torch.inf for b in self.logit_bias.values()):
-            raise ValueError("logit_bias must give each token a number below infinity")
-        if not (
-            self.seed is None or (isinstance(self.seed, int) and -(2**63) <= self.seed < 2**64)
-        ):
+        for name in ("presence_penalty", "frequency_penalty"):
+            if not _is_within(value := getattr(self, name), Real, -_LARGEST, _LARGEST):
+                raise ValueError(f"{name} is {value!r}; give a number, usually from -2 to 2")
+        if not (self.seed is None or _is_within(self.seed, Integral, -(2**63), 2**64 - 1)):
             raise ValueError(f"seed is {self.seed!r}; give a whole number of 64 bits, or None")
+        if not (self.logprobs is None or _is_within(self.logprobs, Integral, 0, MAX_LOGPROBS)):
+            raise ValueError(f"logprobs is {self.logprobs!r}; give 0 to {MAX_LOGPROBS}, or None")
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError("stop must be a text or a list of texts, none of them empty")
-
-
-class Chooser:
-    def __init__(self, request: Request, defaults: Defaults) -> None:
-        self._sampling, self._last_cuts = request.sampling, defaults.last_cuts
-        self._random = None if request.seed is None else torch.Generator().manual_seed(request.seed)
-        bias = {**request.logit_bias, **dict.fromkeys(defaults.banned, -torch.inf)}
-        self._biased, self._bias = torch.tensor([*bias]), torch.tensor([*map(float, bias.values())])
-
-    def __call__(self, logits: Tensor, tokens: list[int]) -> int:
-        """`tokens` are those of the prompt and of the answer so far."""
-        sampling = self._sampling
-        if len(self._biased):
-            logits = logits.float().index_add(0, self._biased, self._bias.float())
-        seen = None if sampling.repetition_penalty == 1 else torch.tensor(tokens)
-        if self._last_cuts and sampling.temperature:
-            logits, sampling = probabilities(logits, sampling, seen).log().float(), Sampling()
-            for cut in self._last_cuts:
-                logits = cut(None, logits[None])[0]
-        return sample(logits, sampling, seen, self._random)

@@ -1,6 +1,6 @@
 """The caches of sequences that have ended, for prompts that start with the same tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ MAX_KEPT = 64  # each is compared with every new prompt
 class _Entry(NamedTuple):
     tokens: np.ndarray  # that the cache has seen
     cache: Any
-    own: int  # from here on, they are the answer and what asked for it, which a next turn replaces
+    own: (
+        float  # from here on, they are the answer and what asked for it, which a next turn replaces
+    )
 
 
 def shared(first: Any, second: Any) -> int:
@@ -22,27 +24,45 @@ def shared(first: Any, second: Any) -> int:
 
 
 class Kept:
-    """Those that were used longest ago go first. The last one stays, whatever its size."""
+    """Those that were used longest ago go first.
 
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
+    With `keeps_last`, the newest stays whatever its size, since it has just been in memory anyway.
+    """
+
+    def __init__(self, budget: int, keeps_last: bool) -> None:
+        self._budget, self._keeps_last = budget, keeps_last
         self._entries: list[_Entry] = []
 
-    def take(self, prompt: Sequence[int]) -> Any | None:
-        """A cache of as much of it as there is, but for the last token, which gives the logits."""
-        tokens = np.array(prompt[:-1], np.int64)
-        lengths = [e.cache.nearest(shared(e.tokens, tokens)) for e in self._entries]
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.cache.nbytes for entry in self._entries)
+
+    def take(self, tokens: np.ndarray, running: Iterable[tuple[Any, Any]]) -> tuple[Any, int]:
+        """A cache of as many of them as there is, or None; and how many any sequence has in common.
+
+        `running` are the tokens and caches of sequences that go on, which can only be copied.
+        """
+        others = (_Entry(seen[: cache.length], cache, np.inf) for seen, cache in running)
+        entries = [*self._entries, *others]
+        common = [shared(entry.tokens, tokens) for entry in entries]
+        lengths = [e.cache.nearest(count) for e, count in zip(entries, common, strict=True)]
         if not (length := max(lengths, default=0)):
-            return None
-        entry = self._entries[number := lengths.index(length)]
-        if length < entry.own:  # another conversation, which may yet go on
-            return entry.cache.fork(length)
-        del self._entries[number]
-        entry.cache.crop(length)
-        return entry.cache
+            return None, max(common, default=0)
+        best = [number for number, own in enumerate(lengths) if own == length]
+        for number in best:
+            if entries[number].own <= length:
+                (cache := self._entries.pop(number).cache).crop(length)
+                return cache, max(common)
+        # They are other conversations, which may yet go on.
+        smallest = min((entries[number].cache for number in best), key=lambda cache: cache.length)
+        return smallest.fork(length), max(common)
 
     def put(self, tokens: Sequence[int], cache: Any, own: int) -> None:
-        self._entries.append(_Entry(np.array(tokens[: cache.length], np.int64), cache, own))
-        total = sum(entry.cache.nbytes for entry in self._entries)
+        if not cache.length or (cache.nbytes > self._budget and not self._keeps_last):
+            return
+        own = min(own, cache.length)
+        seen = np.array(tokens[: cache.length], np.int64)
+        self._entries.append(_Entry(seen, cache, cache.nearest(own) or own))
+        total = self.nbytes
         while len(self._entries) > 1 and (total > self._budget or len(self._entries) > MAX_KEPT):
             total -= self._entries.pop(0).cache.nbytes

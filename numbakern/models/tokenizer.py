@@ -15,6 +15,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 Message = Mapping[str, Any]
 Templates = str | dict[str, str] | None
 
+_LONG_TEXT = 100_000  # characters, which take some 50 ms to encode
+# DeepSeek's roles, for one, are not flagged as special. llama.cpp goes by this look too.
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
+
 
 class _Generation(Extension):
     """`{% generation %}` only marks the assistant's text, for training."""
@@ -64,6 +73,13 @@ def check_unicode(text: str) -> None:
         raise ValueError("the text is not Unicode; give it in UTF-8") from None
 
 
+def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    check_unicode(text)
+    if len(text) > _LONG_TEXT:  # only a batch lets other threads run meanwhile
+        return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+    return backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+
 class Tokenizer:
     """`roles` has the spellings of "bos_token" and its like, which templates use."""
 
@@ -76,13 +92,41 @@ class Tokenizer:
         """The `AddedToken`s, by their ids."""
         return self.backend.get_added_tokens_decoder()
 
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        """The spellings of the tokens that are no text, by their ids."""
+        return {number: token.content for number, token in self.added.items() if token.special}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A special token's spelling is that token."""
-        check_unicode(text)
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return _encode(self.backend, text, add_special_tokens)
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(tokens, skip_special_tokens)
+
+    def piece(self, token: int) -> str | None:
+        """As the vocabulary lists it."""
+        return self.backend.id_to_token(token) if self.backend else None
+
+    def spell(self, token: int, before: Sequence[int] = ()) -> bytes:
+        """What it adds in the middle of a text, which may be only part of a character."""
+        context = [*self._lead, *before]  # at a text's start, a tokenizer may drop a space
+        text = self.decode([*context, token], False)
+        if token not in self.added and (piece := self.piece(token)):
+            if self._is_byte_level and _BYTES.keys() >= set(piece):
+                return bytes(_BYTES[character] for character in piece)
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece) and not text.endswith(piece):
+                return bytes.fromhex(piece[3:5])
+        return text[len(self.decode(context, False)) :].encode()
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        tokens = self.encode("a a", add_special_tokens=False)
+        return any("\u0120" in (self.piece(token) or "") for token in tokens)
 
     def template(self, has_tools: bool = False) -> str:
         if not self.templates:
@@ -99,30 +143,40 @@ class Tokenizer:
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """The template's text. By default it ends by asking for an answer."""
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        roles = {role: spelling for role, spelling in self.roles.items() if spelling is not None}
+        source = self.template(bool(variables.get("tools")))
         try:
-            template = _compiled(self.template(bool(variables.get("tools"))))
-            return template.render(self.roles | usual | variables | {"messages": messages})
-        except (jinja2.TemplateError, TypeError, LookupError) as error:
-            raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+            return _compiled(source).render(roles | usual | variables | {"messages": messages})
+        except (jinja2.TemplateError, TypeError, LookupError, ArithmeticError) as error:
+            reason = str(error).replace(self._mark, "")
+            raise ValueError(
+                f"the model's chat template refuses these messages: {reason}"
+            ) from None
 
-    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
-        """Only the template writes special tokens. What a message or a tool spells stays text."""
+    def escape(self, value: Any) -> Any:
+        """A copy of a text, or of lists and dicts of texts, that spells no special token."""
+        return _each_text(
+            value, lambda text: self._spellings.sub(lambda found: found[0] + self._mark, text)
+        )
 
-        def marked(text: str) -> str:
-            return self._spellings.sub(lambda found: found[0] + self._mark, text)
-
-        text = self.render(_each_text(messages, marked), **_each_text(variables, marked))
+    def encode_escaped(self, text: str) -> list[int]:
+        """What `escape` has been over stays text. Only the rest has special tokens."""
         if self._mark not in text:
             return self.encode(text, add_special_tokens=False)
-        check_unicode(text)
-        return self._unmarking.encode(text, add_special_tokens=False).ids
+        return _encode(self._unmarking, text, add_special_tokens=False)
+
+    @cached_property
+    def _guarded(self) -> set[str]:
+        tokens = self.added.values()
+        return {t.content for t in tokens if t.special or _LOOKS_SPECIAL.fullmatch(t.content)}
 
     @cached_property
     def _spellings(self) -> re.Pattern[str]:
         """Matches the first character of each special token."""
-        specials = (token.content for token in self.added.values() if token.special)
-        starts = (f"{re.escape(s[0])}(?={re.escape(s[1:])})" for s in specials if len(s) > 1)
-        return re.compile("|".join(starts) or "(?!)")
+        rests: dict[str, list[str]] = {}
+        for spelling in (spelling for spelling in self._guarded if len(spelling) > 1):
+            rests.setdefault(re.escape(spelling[0]), []).append(re.escape(spelling[1:]))
+        return re.compile("|".join(f"{k}(?={'|'.join(v)})" for k, v in rests.items()) or "(?!)")
 
     @cached_property
     def _unmarking(self) -> Any:
@@ -131,7 +185,7 @@ class Tokenizer:
             raise ValueError("a message spells a special token, which this tokenizer cannot take")
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:
-            token["normalized"] &= not token["special"]
+            token["normalized"] &= token["content"] not in self._guarded
         removal = {"type": "Replace", "pattern": {"String": self._mark}, "content": ""}
         steps = [removal, *filter(None, [state["normalizer"]])]
         state["normalizer"] = {"type": "Sequence", "normalizers": steps}

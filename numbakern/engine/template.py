@@ -1,0 +1,157 @@
+"""Fitting a conversation to a chat template, many of which drop or refuse what they do not know.
+
+Small probes find out what a template shows. What it would not show is rewritten into what it does.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from ..models.tokenizer import Tokenizer
+from .calls import ID_LENGTH, write_calls
+from .markup import CALLS, HERMES, THOUGHTS, find
+from .messages import Record
+
+_PROBE = "Probe7"
+_TOOL = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+def _said(role: str, content: str = "Hello", **more: Any) -> Record:
+    return {"role": role, "content": content, **more}
+
+
+def _exchange(*ids: str) -> list[Record]:
+    """A question, calls with those ids, and their results."""
+    function = {"name": "find", "arguments": {"key": _PROBE}}
+    calls = [{"id": id, "type": "function", "function": function} for id in ids]
+    results = [_said("tool", "Result7", tool_call_id=id, name="find") for id in ids]
+    return [_said("user"), _said("assistant", "", tool_calls=calls), *results]
+
+
+def _joined(first: Record, second: Record) -> Record:
+    content = "\n\n".join(filter(None, (first["content"], second["content"])))
+    return first | second | {"content": content}
+
+
+def _short_id(id: str) -> str:
+    is_short = len(id) == ID_LENGTH and id.isalnum()
+    return id if is_short else hashlib.sha256(id.encode(errors="replace")).hexdigest()[:ID_LENGTH]
+
+
+def _one_call_each(messages: list[Record]) -> Iterator[Record]:
+    """Each further call of a message gets one of its own, just before its result."""
+    later: list[Record] = []
+    for message in messages:
+        if message["role"] != "tool":
+            yield from (_said("assistant", "", tool_calls=[call]) for call in later)
+            later = []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            results = [m.get("tool_call_id") for m in messages if m["role"] == "tool"]
+            order = {id: place for place, id in enumerate(results)}
+            first, *later = sorted(calls, key=lambda call: order.get(call["id"], len(order)))
+            message = message | {"tool_calls": [first]}
+        yield message
+        if message["role"] == "tool" and later:
+            yield _said("assistant", "", tool_calls=[later.pop(0)])
+
+
+class Template:
+    """A model's, for conversations with tools or without."""
+
+    def __init__(self, tokenizer: Tokenizer, has_tools: bool) -> None:
+        self._tokenizer, self.source = tokenizer, tokenizer.template(has_tools)
+        self._tools = [{"type": "function", "function": _TOOL | {"name": "find"}}] * has_tools
+        vocabulary = " ".join(token.content for token in tokenizer.added.values())
+        self.thought = find(THOUGHTS, self.source, vocabulary)
+        self.calls = find(CALLS, self.source)
+        if not self.calls and self._lists_tools:
+            self.calls = find(CALLS, vocabulary)
+        user, answer, probe = _said("user"), _said("assistant"), _said("system", _PROBE)
+        first, second = "a" * ID_LENGTH, "b" * ID_LENGTH
+        self._has_system = self._shown([probe, user])
+        self._has_later_system = self._shown([user, answer, probe, user])
+        self._has_repeats = self._shown([_said("user", _PROBE), user])
+        self._has_names = self._shown([user | {"name": _PROBE}])
+        self._has_calls = self._shown(_exchange(first)) or self._shown(_exchange(first)[:2])
+        self._has_results = self._shown(_exchange(first), "Result7")
+        self._has_parallel_calls = self._shown(_exchange(first, second)) > 1
+        self._has_long_ids = self._shown(_exchange(first + second))
+
+    def _shown(self, messages: list[Record], word: str = _PROBE, **variables: Any) -> int:
+        """How often."""
+        try:
+            variables = {"tools": self._tools or None} | variables
+            return self._tokenizer.render(messages, **variables).count(word)
+        except ValueError:
+            return 0
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        return bool(self._shown([_said("user")], tools=[{"type": "function", "function": _TOOL}]))
+
+    def _introduction(self, tools: list[Record]) -> Record:
+        """A system message for a template that has calls but no list of tools, as DeepSeek's."""
+        assert self.calls
+        listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        if self._shown([_said("system", tools=_PROBE), _said("user")]):  # Phi-4-mini's way
+            return _said("system", "", tools=listed)
+        example = write_calls(self.calls, [("tool_name", {"argument": "value"})])
+        return _said("system", f"You have these tools:\n{listed}\n\nCall one like this:\n{example}")
+
+    def _rewritten(self, message: Record) -> Record:
+        role, content, calls = message["role"], message["content"], message.get("tool_calls", ())
+        if self._has_calls and not self._has_long_ids:
+            if calls:
+                calls = [call | {"id": _short_id(call["id"])} for call in calls]
+                message = message | {"tool_calls": calls}
+            if "tool_call_id" in message:
+                message = message | {"tool_call_id": _short_id(message["tool_call_id"])}
+        if calls and not self._has_calls:
+            given = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            return message | {"content": content + write_calls(self.calls or HERMES, given)}
+        if role == "tool" and not self._has_results:
+            return _said("user", f"<tool_response>\n{content}\n</tool_response>")
+        if role == "user" and message.get("name") and not self._has_names:
+            return message | {"content": f"{message['name']}: {content}"}
+        return message
+
+    def fit(self, messages: list[Record], tools: list[Record]) -> list[Record]:
+        """The same conversation, in messages that the template takes. Both have been escaped."""
+        if tools and not self._lists_tools:
+            start = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
+            messages = [*messages[:start], self._introduction(tools), *messages[start:]]
+        if self._has_calls and not self._has_parallel_calls:
+            messages = [*_one_call_each(messages)]
+        fitted: list[Record] = []
+        for message in map(self._rewritten, messages):
+            is_first = all(earlier["role"] == "system" for earlier in fitted)
+            is_known = self._has_system if is_first else self._has_later_system
+            if message["role"] == "system" and not is_known:
+                message = message | {"role": "user"}
+            is_repeat = fitted and fitted[-1]["role"] == message["role"] != "tool"
+            is_joined = message["role"] == "system" or not self._has_repeats
+            if is_repeat and is_joined and "tool_calls" not in fitted[-1]:
+                message = _joined(fitted.pop(), message)
+            fitted.append(message)
+        return fitted
+
+    def check(
+        self, messages: list[Record], tools: list[Record], variables: Mapping[str, Any]
+    ) -> None:
+        """Refuse a conversation of which the template would leave out a message."""
+        words = {
+            i: f"{_PROBE}x{i}x"
+            for i, message in enumerate(messages)
+            if message["content"] and "tool_calls" not in message
+        }
+        probes = [m | {"content": words.get(i, m["content"])} for i, m in enumerate(messages)]
+        text = self._tokenizer.render(self.fit(probes, tools), tools=tools or None, **variables)
+        shown = {word.partition("x")[0] for word in text.split(f"{_PROBE}x")[1:]}
+        if (lost := next((i for i in words if str(i) not in shown), None)) is not None:
+            raise ValueError(
+                f"the model's chat template would leave out messages[{lost}], whose role is "
+                f"{messages[lost]['role']}; put its text into another message"
+            )

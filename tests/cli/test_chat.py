@@ -5,11 +5,11 @@ import signal
 import sys
 
 import pytest
+from numbakern.cli.conversation import Continuer, encode
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from numbakern.cli import main
-from numbakern.cli.conversation import Continuer, encode
 from numbakern.cli.streaming import Streamer
 from tests.tiny_chat import saved_chat
 from tests.tiny_models import tiny_model

@@ -90,12 +90,14 @@ def _read_pairs(cursor: Cursor, pairs: Pairs, tail: str, schema: Any, form: Form
         if arguments:
             cursor.expect(_loose(pairs.between))
         if pairs.quote != "":
-            key = cursor.expect(f"(.+?){_loose(middle)}")[1].strip()
+            key = cursor.expect(f"([^=:]+){_loose(middle)}")[1].strip()
             arguments[key] = cursor.value()
             continue
         # A text may hold the closing tag, so only one that more markup follows is taken for it.
         closing = rf"{_loose(after)}(?=\s*(?:{_loose(before)}|{tail}))"
-        key, text = cursor.expect(f"{_loose(before)}(.+?){_loose(middle)}(.*?){closing}").groups()
+        key, text = cursor.expect(
+            f"{_loose(before)}([^<>]+){_loose(middle)}(.*?){closing}"
+        ).groups()
         if middle.endswith("\n"):
             text = text.removeprefix("\n").removesuffix("\n")
         arguments[key] = _typed(text, key, schema or {}, form.is_enforced)

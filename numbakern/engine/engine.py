@@ -156,8 +156,10 @@ class Engine:
         request.check(self.model.runner.vocabulary)
         return request
 
-    def submit(self, request: Request, on_change: Callable[[], None] = lambda: None) -> Stream:
-        """`on_change` is called from the thread that steps, when the stream has news."""
+    def submit(
+        self, request: Request, on_change: Callable[[bool], None] = lambda _: None
+    ) -> Stream:
+        """The thread that steps calls `on_change(has_ended)` when the stream has news."""
         self.scheduler.waiting.append(own := sequence.Sequence(request, self.model, on_change))
         return Stream(own, self._wait)
 

@@ -130,10 +130,11 @@ def grammar_of(
     """
     rules, thought, calls = _Rules(specials), form.thought, form.calls
     answer = rules.text(thought.answer) if thought else ""
+    gap = "" if answer else _GAP  # before a header, it would be text
     whole, unmarked = _calls(rules, calls, form, exact) if calls else ("", "")
-    choices = [f"{_GAP} {whole}"] if calls else []
+    choices = [f"{gap} {whole}"] if calls else []
     if schema is not None and not must_call:
-        choices.append(f"{_GAP} {answer} {rules.json(schema)}")
+        choices.append(f"{gap} {answer} {rules.json(schema)}")
     elif calls and not must_call:
         starts = [calls.marker or "{", *([thought.opening] if thought else [])]
         unlike = (f"~(/\\s*/ {_quoted(start)} {_ANYTHING})" for start in starts)
@@ -146,6 +147,6 @@ def grammar_of(
     if thought and form.channel == REASONING:
         start = f"{rules.until(thought.closing)} {start}"
     elif thought:
-        start = f"({_GAP} {rules.text(thought.opening)} {rules.until(thought.closing)})? {start}"
+        start = f"({gap} {rules.text(thought.opening)} {rules.until(thought.closing)})? {start}"
     # With no forcing, the model itself chooses the tokens that spell a fixed text.
     return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules.lines])

@@ -50,7 +50,7 @@ class Cursor:
             return [self.value() for _ in self._items(r"\]")]
         if self.take(r"\{"):
             return {self._key(): self.value() for _ in self._items(r"\}")}
-        word = self.expect(r"([\w.+-]+)")[1]
+        word = self.expect(rf"(-?\d[\d.eE+-]*|{'|'.join(_WORDS)})")[1]
         return _WORDS[word] if word in _WORDS else json.loads(word)
 
     def _key(self) -> str:

@@ -66,7 +66,7 @@ class Calls(NamedTuple):
     @property
     def trigger(self) -> str:
         tags = "|".join(map(escape, filter(None, (self.marker, self.alias))))
-        return self.start or rf"\n{{0,4}}(?:{tags})"
+        return self.start or rf"(?:\A\s{{0,4}}|\n{{0,4}})(?:{tags})"
 
 
 class Form(NamedTuple):

@@ -60,8 +60,10 @@ class Kept:
     def put(self, tokens: Sequence[int], cache: Any, own: int) -> None:
         if not cache.length or (cache.nbytes > self._budget and not self._keeps_last):
             return
-        own = min(own, cache.length)
+        own = min(max(own, 1), cache.length)
         seen = np.array(tokens[: cache.length], np.int64)
+        # The new one takes the place of any that only has another answer to the same.
+        self._entries = [e for e in self._entries if cache.nearest(shared(e.tokens, seen)) < e.own]
         self._entries.append(_Entry(seen, cache, cache.nearest(own) or own))
         total = self.nbytes
         while len(self._entries) > 1 and (total > self._budget or len(self._entries) > MAX_KEPT):

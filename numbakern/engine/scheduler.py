@@ -70,7 +70,7 @@ class Scheduler:
                 by_worth = sorted(cache.saved, key=lambda length: (length in needed, length))
                 for length in by_worth[:-MAX_SAVED]:
                     cache.drop(length)
-            last = max(cache.saved, default=-FEW_TOKENS)
+            last = max(cache.saved, default=0)
             later = (mark for mark in marks if mark > cache.length and mark >= last + FEW_TOKENS)
             stop = min([stop, *later])
         left = len(tokens) - stop

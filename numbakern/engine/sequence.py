@@ -15,9 +15,9 @@ from .request import Request
 
 
 class Sequence:
-    """The thread that steps calls `on_change` when there are new parts, and at the end."""
+    """The thread that steps calls `on_change` at new parts and at the end, and says which."""
 
-    def __init__(self, request: Request, model: Model, on_change: Callable[[], None]) -> None:
+    def __init__(self, request: Request, model: Model, on_change: Callable[[bool], None]) -> None:
         prompt = request.prompt
         self.request, self.prompt = request, np.array(prompt.tokens, np.int64)
         self.tokens: list[int] = self.prompt.tolist()
@@ -48,7 +48,7 @@ class Sequence:
             return "stop"
         if parts := [*self.reader.add(token)]:
             self.parts += parts
-            self._on_change()
+            self._on_change(False)
         if self.reader.has_ended or self.chooser.is_complete:
             return "stop"
         return "length" if self.answered >= self.request.max_new_tokens else None
@@ -63,4 +63,4 @@ class Sequence:
         if self.reader.has_called and reason == "stop":
             reason = "tool_calls"
         self.error, self.finish_reason = error, "error" if error else reason
-        self._on_change()
+        self._on_change(True)

@@ -69,9 +69,10 @@ class Template:
         if not self.calls and self._lists_tools:
             self.calls = find(CALLS, vocabulary)
         user, answer, probe = _said("user"), _said("assistant"), _said("system", _PROBE)
+        later = _said("system", f"{_PROBE} again")
         first, second = "a" * ID_LENGTH, "b" * ID_LENGTH
         self._has_system = self._shown([probe, user])
-        self._has_later_system = self._shown([user, answer, probe, user])
+        self._has_later_system = self._shown([probe, user, answer, later, user]) > 1
         self._has_repeats = self._shown([_said("user", _PROBE), user])
         self._has_names = self._shown([user | {"name": _PROBE}])
         self._has_calls = self._shown(_exchange(first)) or self._shown(_exchange(first)[:2])

@@ -110,13 +110,13 @@ class Tokenizer:
 
     def spell(self, token: int, before: Sequence[int] = ()) -> bytes:
         """What it adds in the middle of a text, which may be only part of a character."""
+        piece = "" if token in self.added else self.piece(token) or ""
+        if piece and self._is_byte_level and _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[character] for character in piece)
         context = [*self._lead, *before]  # at a text's start, a tokenizer may drop a space
         text = self.decode([*context, token], False)
-        if token not in self.added and (piece := self.piece(token)):
-            if self._is_byte_level and _BYTES.keys() >= set(piece):
-                return bytes(_BYTES[character] for character in piece)
-            if re.fullmatch("<0x[0-9A-F]{2}>", piece) and not text.endswith(piece):
-                return bytes.fromhex(piece[3:5])
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece) and not text.endswith(piece):
+            return bytes.fromhex(piece[3:5])
         return text[len(self.decode(context, False)) :].encode()
 
     @cached_property

@@ -16,7 +16,7 @@ from ..engine.reading import Part
 from ..engine.request import Request
 from . import errors
 from .fields import Body
-from .worker import Worker
+from .worker import QUIET_SECONDS, Worker
 
 Json = dict[str, Any]
 _STREAM_HEADERS = [
@@ -87,7 +87,7 @@ class Reply(Response):
     async def _events(self, requests: list[Request]) -> AsyncGenerator[list[Json], None]:
         exchange, answers = self._exchange, self._answers
         yield [*exchange.opening()]
-        async with aclosing(self._worker.follow(requests)) as news:
+        async with aclosing(self._worker.follow(requests, exchange.is_streamed)) as news:
             async for streams in news:
                 events: list[Json] = []
                 for index, stream in enumerate(streams):
@@ -110,9 +110,12 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": text.encode(), "more_body": has_more})
 
         await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        last = time.monotonic()
         try:
             async for some in events:
-                await write("".join(map(_framed, some)) or ": waiting\n\n")
+                if some or time.monotonic() - last > QUIET_SECONDS / 2:
+                    await write("".join(map(_framed, some)) or ": waiting\n\n")
+                    last = time.monotonic()
         except Exception as error:
             await write(_framed(self._exchange.failure(errors.of_server(error))))
         await write("data: [DONE]\n\n", has_more=False)

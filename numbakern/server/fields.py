@@ -1,6 +1,7 @@
 """What the requests of all routes have in common. A field that is not known is refused."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -89,8 +90,9 @@ class Body(Fields):
         names = "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"
         options = {name: getattr(self, name) for name in (*names.split(), "stop", "logit_bias")}
         options |= {"top_k": self.top_k and max(self.top_k, 0), "logprobs": logprobs}
+        request = engine.request(prompt, min(most or room, room), **options)
         seeds = (None if self.seed is None else (self.seed + i) % 2**64 for i in range(count))
-        return [engine.request(prompt, min(most or room, room), seed=s, **options) for s in seeds]
+        return [replace(request, seed=seed) for seed in seeds]
 
 
 class Function(Fields):

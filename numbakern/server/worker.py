@@ -23,13 +23,12 @@ class Worker:
     def _work(self, on_end: Callable[[], None]) -> None:
         scheduler = self.engine.scheduler
         try:
-            while self._wake.wait() and not self._is_closed:
+            while not self._is_closed:
+                self._wake.wait()
                 self._wake.clear()
                 self.engine.work(
                     lambda: self._is_closed or not (scheduler.waiting or scheduler.running)
                 )
-                if self._is_closed:
-                    break
         finally:
             on_end()
 
@@ -59,13 +58,19 @@ class Worker:
         finally:
             self.taken -= count
 
-    async def follow(self, requests: list[Request]) -> AsyncGenerator[list[Stream], None]:
-        """Yields their streams at any news, or after a quiet time. Closing it ends them."""
+    async def follow(
+        self, requests: list[Request], is_eager: bool
+    ) -> AsyncGenerator[list[Stream], None]:
+        """Yields their streams when one ends, after a quiet time, and if eager at any new part.
+
+        Closing it ends them.
+        """
         loop, news = asyncio.get_running_loop(), asyncio.Event()
 
-        def tell() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.set)
+        def tell(has_ended: bool) -> None:
+            if has_ended or is_eager:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(news.set)
 
         streams = [self.engine.submit(request, tell) for request in requests]
         self._wake.set()

@@ -79,15 +79,17 @@ def _opening(arguments: argparse.Namespace, engine: Engine) -> list[Message]:
     raise ValueError("this model's chat template has no use for --system; leave it out")
 
 
-def _ask(engine: Engine, messages: list[Message], most: int, options: dict[str, Any]) -> Stream:
+def _ask(
+    engine: Engine, messages: list[Message], arguments: argparse.Namespace, options: dict[str, Any]
+) -> Stream:
     prompts.check_unicode("that message", messages[-1]["content"])
-    prompt = engine.prompt(messages)
+    prompt = engine.prompt(messages, reasoning_effort=arguments.reasoning_effort)
     if len(tokens := prompt.tokens) >= engine.context:
         raise ValueError(
             f"the context is full: that message makes {len(tokens)} tokens, and the model has "
             f"{engine.context} positions; send a shorter one, or start a new chat"
         )
-    room = min(most, engine.context - len(tokens))
+    room = min(arguments.max_new_tokens, engine.context - len(tokens))
     return engine.submit(engine.request(prompt, room, **options))
 
 
@@ -97,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
     for line in _lines():
         asked: list[Message] = [*messages, {"role": "user", "content": line}]
         try:
-            stream = _ask(engine, asked, arguments.max_new_tokens, options)
+            stream = _ask(engine, asked, arguments, options)
         except ValueError as error:
             _tell(str(error))
             continue

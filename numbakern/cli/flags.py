@@ -1,4 +1,4 @@
-"""The flags of sampling."""
+"""The flags of sampling and reasoning."""
 
 import argparse
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..engine.prompts import EFFORTS
 from ..engine.sampling import Sampling
 
 _FLAGS = {
@@ -36,6 +37,9 @@ def _seed(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reasoning-effort", choices=EFFORTS, help="none turns a model's thinking off, if it can"
+    )
     group = parser.add_argument_group("sampling", "unset ones follow the model's generation config")
     for name, (kind, text) in _FLAGS.items():
         flag = f"--{name.replace('_', '-')}"

@@ -33,7 +33,11 @@ def _request(
 ) -> Request:
     chat = [{"role": "user", "content": prompt.text}]
     try:
-        encoded = Prompt(engine.tokenizer.encode(prompt.text)) if is_raw else engine.prompt(chat)
+        encoded = (
+            Prompt(engine.tokenizer.encode(prompt.text))
+            if is_raw
+            else engine.prompt(chat, reasoning_effort=arguments.reasoning_effort)
+        )
         request = engine.request(encoded, arguments.max_new_tokens, **flags.start(arguments))
     except ValueError as error:
         raise ValueError(f"{prompt.source}: {error}") from None

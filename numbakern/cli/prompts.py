@@ -2,8 +2,8 @@
 
 import argparse
 import io
-import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -36,11 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _text(source: str, stream: BinaryIO) -> str:
     if len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
         raise ValueError(f"{source} is larger than {MAX_BYTES >> 20} MiB; shorten it")
-    try:
-        text = data.decode(json.detect_encoding(data))  # by its byte-order mark, or as UTF-8
-    except UnicodeError:
-        raise ValueError(f"{source} is not Unicode text; save it as UTF-8") from None
-    return io.StringIO(text, newline=None).read().removesuffix("\n")
+    if b"\0" not in data:  # which would be UTF-16 or no text at all, though UTF-8 allows it
+        with suppress(UnicodeError):
+            return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().removesuffix("\n")
+    raise ValueError(f"{source} is not UTF-8 text; save it as UTF-8")
 
 
 def _read(given: str | Path, source: str) -> Prompt:

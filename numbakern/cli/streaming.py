@@ -1,4 +1,4 @@
-"""Showing an answer as it comes. Reasoning goes to standard error."""
+"""Showing an answer as it comes. Reasoning goes to standard error, where a terminal dims it."""
 
 import sys
 
@@ -18,9 +18,11 @@ def show(stream: Stream, is_continuation: bool = False) -> Answer:
                     print(file=sys.stderr)
                 is_first, channel = channel != part.channel and not is_continuation, part.channel
                 text = part.text.removeprefix(" ") if is_first else part.text
-                print(
-                    text, end="", file=sys.stdout if channel == ANSWER else sys.stderr, flush=True
-                )
+                if channel == ANSWER:
+                    print(text, end="", flush=True)
+                else:
+                    dimmed = f"\033[2m{text}\033[0m" if sys.stderr.isatty() else text
+                    print(dimmed, end="", file=sys.stderr, flush=True)
     finally:
         stream.close()
         print(file=sys.stdout if channel in (None, ANSWER) else sys.stderr, flush=True)

@@ -3,16 +3,14 @@
 import io
 import signal
 import sys
+from itertools import count
 
 import pytest
-from numbakern.cli.conversation import Continuer, encode
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
-from numbakern.cli import main
-from numbakern.cli.streaming import Streamer
-from tests.tiny_chat import saved_chat
-from tests.tiny_models import tiny_model
+from numbakern.cli import loading, main
+from numbakern.decoder import Decoder
+from numbakern.engine.markup import THOUGHTS
+from tests.tiny_chat import marked_engine, row, saved_chat
 
 
 @pytest.fixture(scope="module")
@@ -47,44 +45,26 @@ def test_each_answer_follows_from_the_whole_conversation(chat, continuation):
     assert second == continuation(f"w3 w9 w6 w4 w10 w11 w6 w5 {first} w6 w4 w12 w6 w5")
 
 
-@pytest.mark.parametrize(
-    ("window", "kept", "computed"), [(None, 14, 3), (None, 6, 2), (4, 14, 3), (4, 6, 8)]
-)
-def test_only_the_common_prefix_is_reused(window, kept, computed):
-    model, lengths = tiny_model("mistral", sliding_window=window), []
-    model.model.embed_tokens.register_forward_hook(lambda _, x, y: lengths.append(y.shape[1]))
-    continued, prompt = Continuer(model), list(range(10, 20))
-    tokens = [*(prompt + continued(prompt, max_new_tokens=4))[:kept], 30, 31]
-    lengths.clear()
-    answer = continued(tokens, max_new_tokens=4)
-    assert lengths[0] == computed
-    assert answer == Continuer(model)(tokens, max_new_tokens=4)
-    assert answer == continued(tokens, max_new_tokens=4)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "changes"),
-    [("mamba", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
-)
-def test_a_recurrent_state_is_never_reused_wrongly(model_type, changes):
-    model, prompt = tiny_model(model_type, **changes), list(range(10, 20))
-    for kept in (14, 6):
-        continued = Continuer(model)
-        tokens = [*(prompt + continued(prompt, max_new_tokens=4))[:kept], 30, 31]
-        options = {"max_new_tokens": 8, "temperature": 0}
-        assert continued(tokens, **options) == Continuer(model)(tokens, **options)
+def test_a_turn_computes_only_what_is_new(chat, monkeypatch):
+    step, lengths = Decoder.step, []
+    monkeypatch.setattr(
+        Decoder, "step", lambda self, feeds: lengths.append(len(feeds[0].ids)) or step(self, feeds)
+    )
+    chat("w10 w11 w12\nw13")
+    assert lengths == [6, 1, 1, 1, 1, 6, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_stops_an_answer_and_not_the_chat(chat, continuation, monkeypatch, presses):
-    put, left = Streamer.put, [signal.SIGINT] * presses
+    step, left, steps = Decoder.step, [signal.SIGINT] * presses, count(1)
 
-    def interrupted(self, tokens):
-        put(self, tokens)
-        while len(self.times) == 3 and left:
-            signal.raise_signal(left.pop())
+    def interrupted(self, feeds):
+        logits = step(self, feeds)
+        for number in left * (next(steps) == 3):
+            signal.raise_signal(number)
+        return logits
 
-    monkeypatch.setattr(Streamer, "put", interrupted)
+    monkeypatch.setattr(Decoder, "step", interrupted)
     (first, second), _ = chat("w10\nw11\n")
     assert 0 < len(first.split()) < 5
     kept = f"w4 w10 w6 w5 {first} w6 " if presses == 1 else ""
@@ -108,9 +88,11 @@ def test_templates_that_cannot_serve_are_named(chat, tmp_path):
         assert "--system" in chat("", "--system", "w9", model=model, code=1)[1]
 
 
-def test_a_message_cannot_spell_a_special_token():
-    letters = Tokenizer(models.BPE({letter: i for i, letter in enumerate("<e>a{}")}, []))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<e>")
-    tokenizer.chat_template = "{{ messages[0].content }}<e>"
-    tokens = encode(tokenizer, [{"role": "user", "content": "a<e>{{a}}"}])
-    assert tokenizer.convert_ids_to_tokens(tokens) == [*"a<e>{{a}}", "<e>"]
+def test_reasoning_is_shown_apart_and_can_be_turned_off(chat, monkeypatch):
+    opens = "<think>{{ '</think>' if enable_thinking == false }}"
+    engine = marked_engine(row(THOUGHTS, "</think>"), opens=opens)
+    monkeypatch.setattr(loading, "engine", lambda _: engine)
+    engine.parrot.say("One two</think> three")
+    assert chat("Hi", "--max-new-tokens=20") == (["three"], "One two\n")
+    engine.parrot.say("One")
+    assert chat("Hi", "--reasoning-effort=none") == (["One"], "")

@@ -7,10 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from numbakern.cli import compiling, main, prompts, sampling
+import numbakern
+from numbakern.cli import compiling, main, prompts
 from numbakern.codegen import Native, cache
 from tests.tiny_chat import saved_chat
-from tests.tiny_models import TOKENS, tiny_model
+from tests.tiny_models import tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +34,14 @@ def test_a_batch_gives_each_prompt_its_own_answer(answer, tmp_path, monkeypatch)
     end = int(answer("--prompt", "w9", *flags).split()[2][1:])
     model = saved_chat(tmp_path, generation={"eos_token_id": end})
     alone = [answer("--prompt", text, *flags, model=model) for text in texts]
-    assert len(alone[0].split()) == 3 < len(alone[1].split())
+    assert len(alone[0].split()) == 2 < len(alone[1].split())
     (file := tmp_path / "prompt.txt").write_text(texts[1])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(texts[2].encode())))
     batch = answer("--prompt", "w9", "--prompt-file", file, "--prompt", "-", *flags, model=model)
     assert batch.splitlines()[1::2] == alone
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     (file := tmp_path / "prompt.txt").write_text("é 字\n\nb\n", encoding, newline=newline)
@@ -59,7 +60,9 @@ def test_an_answer_that_the_output_cannot_encode_is_escaped(tmp_path, monkeypatc
 def test_bad_input_is_named(answer, tmp_path):
     file = tmp_path / "prompt.txt"
     assert "cannot read --prompt-file" in answer("--prompt-file", file, code=1)
-    for data, message in ((b"caf\xe9!", "UTF-8"), (b"\n", "blank"), (b"a" * (5 << 20), "4 MiB")):
+    others = [("café".encode(name), "UTF-8") for name in ("latin-1", "utf-16")]
+    others.append(("w9".encode("utf-16-le"), "UTF-8"))
+    for data, message in (*others, (b"\n", "blank"), (b"a" * (5 << 20), "4 MiB")):
         file.write_bytes(data)
         assert message in answer("--prompt-file", file, code=1)
     assert "only once" in answer("--prompt", "-", "--prompt", "-", code=1)
@@ -81,15 +84,22 @@ def test_flags_override_the_generation_config(answer, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"repetition_penalty": 1.7}, {"num_beams": 2}, {"do_sample": True, "typical_p": 0.3}],
+    [{"repetition_penalty": 1.7}, {"no_repeat_ngram_size": 1}, {"suppress_tokens": [*range(80)]}],
 )
-def test_other_settings_of_a_model_act_as_in_transformers(settings):
-    model = tiny_model("llama")
-    model.generation_config.update(**settings)
-    torch.manual_seed(0)
-    expected = model.generate(TOKENS, max_new_tokens=10)
-    torch.manual_seed(0)
-    assert torch.equal(sampling.generate(model, TOKENS, max_new_tokens=10), expected)
+def test_other_settings_of_a_model_act_as_in_transformers(answer, tmp_path, settings):
+    model, _ = numbakern.load(folder := saved_chat(tmp_path, generation=settings))
+    expected = model.generate(torch.tensor([[9, 10]]), max_new_tokens=8)[0, 2:]
+    assert answer("--raw", "--prompt", "w9 w10", model=folder).split() == [
+        f"w{t}" for t in expected
+    ]
+
+
+def test_a_models_further_cut_offs_apply_and_its_beams_are_refused(answer, tmp_path):
+    greedy = answer("--prompt", "w9")
+    narrow = saved_chat(tmp_path, generation={"do_sample": True, "epsilon_cutoff": 0.999})
+    assert answer("--prompt", "w9", model=narrow) == greedy
+    beams = saved_chat(tmp_path, generation={"num_beams": 2})
+    assert "num_beams" in answer("--prompt", "w9", model=beams, code=1)
 
 
 def test_an_adapter_changes_the_answer_unless_it_is_zero(answer, tmp_path):

@@ -1,21 +1,18 @@
-import torch
+import sys
 
-from numbakern.cli.streaming import Streamer, answer_in
-from tests.tiny_models import tiny_tokenizer
+import pytest
+
+from numbakern.cli.streaming import show
+from numbakern.engine.markup import THOUGHTS
+from tests.tiny_chat import marked_engine, row, user
 
 
-def test_reasoning_is_set_apart_from_the_answer(capsys):
-    tokenizer = tiny_tokenizer()
-    tokenizer.add_tokens(["analysis", "final", "assistant"])
-    tokenizer.add_tokens([f"<|{n}|>" for n in ("channel", "message", "end", "start")], True)
-    tokens = tokenizer.encode(
-        "<|channel|>analysis<|message|>w5 w6<|end|>"
-        "<|start|>assistant<|channel|>final<|message|>w7 w8"
-    )
-    streamer = Streamer(tokenizer, lambda: None)
-    for part in ([[3, 4]], *([token] for token in tokens)):
-        streamer.put(torch.tensor(part))
-    streamer.end()
-    assert capsys.readouterr() == ("w7 w8\n", "w5 w6\n")
-    assert answer_in(tokens, tokenizer) == "w7 w8"
-    assert answer_in([5, 6], tokenizer) == "w5 w6"
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_reasoning_is_set_apart_from_the_answer(capsys, monkeypatch, is_terminal):
+    engine = marked_engine(harmony := row(THOUGHTS, "<|channel|>"))
+    engine.parrot.say(f"{harmony.opening}One{harmony.closing}{harmony.answer} two three")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    assert show(engine.chat([user()], stream=True)) == " two three"
+    out, errors = capsys.readouterr()
+    assert out == "two three\n"
+    assert errors.endswith("\033[2mOne\033[0m\n") if is_terminal else errors == "One\n"

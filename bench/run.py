@@ -53,6 +53,7 @@ SECTIONS = {
     "decoding": ("decoding", "beside_llama_cpp", (), {}),
     "shapes": ("shapes", "beside_llama_cpp", (), {}),
     "gpt-fast": ("gpt_fast", "beside_the_compiler", (), {}),
+    "serving": ("serving", "beside_llama_server", (), {}),
     "sampling": ("sampling", "one_token", (), {}),
     "gguf": ("gguf_model", "loading_and_quality", (), {}),
     "quality": ("model", "quality", (), {}),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from bench import commands, real_sizes, recommenders, regressions, shapes, steps
+from bench import commands, real_sizes, recommenders, regressions, serving, shapes, steps
 from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
@@ -275,6 +275,16 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
             yield Target(f"Sampling, {result.case}", "ms", result.seconds * 1e3, 0.3, True)
 
 
+def serving_targets(find: Lookup) -> Iterator[Target]:
+    for case in ("plain", "hybrid"):
+        ratio = find.ratio(serving.TURNS, case, OURS, ours=serving.ALONE)
+        yield Target(
+            f"{serving.TURNS}, {case}", "time over its new tokens' alone", ratio, 1.5, True
+        )
+    yield from find.against(serving.RATES, "one client", {serving.ENGINE: 0.95})
+    yield from find.against(serving.RATES, "eight clients", {"best peer": 1.5})
+
+
 def finetuning_targets(find: Lookup) -> Iterator[Target]:
     suite, peer = "Fine-tuning Granite", "PEFT bf16"
     for kind in ("int8", "Q4_K_M"):
@@ -303,6 +313,7 @@ def targets(results: list[Result]) -> list[Target]:
         format_targets,
         decoder_targets,
         family_targets,
+        serving_targets,
         finetuning_targets,
         model_targets,
     )

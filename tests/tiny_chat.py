@@ -20,9 +20,11 @@ TEMPLATE = (
 )
 
 
-def saved_chat(folder, model_type="llama", template=TEMPLATE, generation=None, **changes):
+def saved_chat(
+    folder, model_type="llama", template=TEMPLATE, generation=None, make=tiny_model, **changes
+):
     """Its answers have no end token, unless `generation` names one."""
-    tokenizer, model = tiny_tokenizer(), tiny_model(model_type, **changes)
+    tokenizer, model = tiny_tokenizer(), make(model_type, **changes)
     tokenizer.chat_template = template
     model.generation_config.update(**{"eos_token_id": 999} | (generation or {}))
     tokenizer.save_pretrained(folder)
@@ -77,10 +79,10 @@ class Parrot:
 
     def step(self, feeds):
         self.before_step(feeds)
-        for ids, cache, _ in feeds:
-            cache.tokens[cache.length :] = ids
-            cache.length = len(cache.tokens)
-        return [self._logits(cache.tokens) for _, cache, keep in feeds if keep]
+        for feed in feeds:
+            feed.cache.tokens[feed.cache.length :] = feed.ids
+            feed.cache.length += len(feed.ids)
+        return [self._logits(feed.cache.tokens) for feed in feeds if feed.keep]
 
 
 def parrot_engine(tokenizer=None, **options):

@@ -65,6 +65,10 @@ class Engine:
             raise TypeError("give a model in memory with tokenizer=, and no options of loading")
         else:
             self.model = around(source, tokenizer)
+        # A folder's config may lack the token with which its template ends a turn.
+        tokenizer, defaults = self.model.tokenizer, self.model.defaults
+        ends = {t for t, s in tokenizer.specials.items() if s == tokenizer.roles.get("eos_token")}
+        self.model = self.model._replace(defaults=defaults._replace(ends=defaults.ends | ends))
         self.tokenizer, positions = self.model.tokenizer, self.model.positions or _ENDLESS
         self.context = context or positions
         if self.model.has_fixed_positions:
@@ -159,7 +163,7 @@ class Engine:
     def submit(
         self, request: Request, on_change: Callable[[bool], None] = lambda _: None
     ) -> Stream:
-        """The thread that steps calls `on_change(has_ended)` when the stream has news."""
+        """The thread that steps calls `on_change(has_ended)` after each token and at the end."""
         self.scheduler.waiting.append(own := sequence.Sequence(request, self.model, on_change))
         return Stream(own, self._wait)
 

@@ -74,10 +74,12 @@ def _pair(rules: _Rules, pairs: Pairs, key: str, schema: Any, is_lenient: bool) 
 
 def _pairs(rules: _Rules, pairs: Pairs, name: str, schema: Any, is_lenient: bool) -> str:
     """In the schema's order."""
-    if not is_lenient and (others := keywords(schema) - _OF_PAIRS):
+    # Each value has a grammar of its own, in which "#" would no longer be the whole.
+    others = keywords(schema) - _OF_PAIRS | {r for r in ['"$ref": "#"'] if r in json.dumps(schema)}
+    if others and not is_lenient:
         raise ValueError(
             f"tools: the parameters of {name} have {min(others)}, which cannot be enforced in this "
-            "model's markup; list them under properties"
+            "model's markup; use only properties and $defs"
         )
     required = schema.get("required", ())
     extra = schema.get("additionalProperties", True)

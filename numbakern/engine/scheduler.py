@@ -41,15 +41,18 @@ class Scheduler:
             self.waiting.remove(sequence)
             sequence.end("cancelled")
         while self.waiting and len(self.running) < self.max_sequences:
-            self.running.append(self.waiting.popleft())
+            new = self.waiting.popleft()
+            for other in self.running:  # whichever gets there first saves its state for the other
+                common = shared(other.prompt[:-1], new.prompt[:-1])
+                other.marks.add(common)
+                new.marks.add(common)
+            self.running.append(new)
 
     def _start(self, sequence: Sequence) -> bool:
         """Give it a cache, unless another sequence is about to compute the start of its prompt."""
         wanted, others = sequence.prompt[:-1], [s for s in self.running if s.cache]
-        for other in others:
-            if (common := shared(other.prompt, wanted)) > other.cache.length + FEW_TOKENS:
-                other.marks.add(common)
-                return False
+        if any(shared(other.prompt, wanted) > other.cache.length + FEW_TOKENS for other in others):
+            return False
         with uninterrupted():
             cache, common = self.kept.take(wanted, [(s.prompt, s.cache) for s in others])
             sequence.cache = cache or self._runner.new_cache()

@@ -15,7 +15,7 @@ from .request import Request
 
 
 class Sequence:
-    """The thread that steps calls `on_change` at new parts and at the end, and says which."""
+    """The thread that steps calls `on_change` after each token and at the end, and says which."""
 
     def __init__(self, request: Request, model: Model, on_change: Callable[[bool], None]) -> None:
         prompt = request.prompt
@@ -46,9 +46,8 @@ class Sequence:
         self.times.append(time.perf_counter())
         if token in self._ends:
             return "stop"
-        if parts := [*self.reader.add(token)]:
-            self.parts += parts
-            self._on_change(False)
+        self.parts += [*self.reader.add(token)]
+        self._on_change(False)
         if self.reader.has_ended or self.chooser.is_complete:
             return "stop"
         return "length" if self.answered >= self.request.max_new_tokens else None

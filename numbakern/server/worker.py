@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,6 +11,7 @@ from ..engine.request import Request
 from .errors import Refusal
 
 QUIET_SECONDS = 10.0  # after which a stream shows that it is still alive
+BATCH_SECONDS = 0.04  # of tokens are sent together, since each write takes time from the kernels
 
 
 class Worker:
@@ -61,14 +63,16 @@ class Worker:
     async def follow(
         self, requests: list[Request], is_eager: bool
     ) -> AsyncGenerator[list[Stream], None]:
-        """Yields their streams when one ends, after a quiet time, and if eager at any new part.
+        """Yields their streams when one ends, after a quiet time, and if eager as tokens come.
 
         Closing it ends them.
         """
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        loop, news, due = asyncio.get_running_loop(), asyncio.Event(), 0.0
 
         def tell(has_ended: bool) -> None:
-            if has_ended or is_eager:
+            nonlocal due
+            if has_ended or (is_eager and time.monotonic() >= due):
+                due = time.monotonic() + BATCH_SECONDS
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(news.set)
 

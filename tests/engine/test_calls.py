@@ -274,6 +274,13 @@ def test_what_cannot_be_done_is_named(options, message):
         marked_engine(HERMES).chat([user()], **options)
 
 
+@pytest.mark.parametrize("more", [{"minProperties": 1}, {"properties": {"a": {"$ref": "#"}}}])
+def test_what_tags_cannot_enforce_is_refused(more):
+    tools = [{"function": {"name": "find", "parameters": more}}]
+    with pytest.raises(ValueError, match="the parameters of find have"):
+        engine_for(row(CALLS, "<parameter=")).chat([user()], tools=tools, tool_choice="required")
+
+
 def test_a_model_with_no_markup_refuses_tools():
     with pytest.raises(ValueError, match="no way to call them"):
         parrot_engine().chat([user()], tools=TOOLS)

@@ -13,12 +13,19 @@ from numbakern import Engine
 from numbakern.decoder import Decoder
 from numbakern.engine.scheduler import FEW_TOKENS, MAX_SAVED
 from tests.tiny_chat import TEMPLATE, saved_chat, user
+from tests.tiny_gguf import original
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 KINDS = {
     "plain": ("llama", {}),
     "window": ("mistral", {"sliding_window": 6}),
+    "delta net": ("qwen3_5_text", {"make": original}),
+    "convolution": ("lfm2", {"make": original}),
+    "shared keys": ("gemma4_text", {"make": original}),
+    "indexer": ("qwen4_text", {"make": original}),
+    "longrope": ("phi3", {"make": original, "original_max_position_embeddings": 102}),
 }
+USUAL_KINDS = [*KINDS][:3]
 # As Qwen3's: only the answers since the user's last message keep their reasoning.
 FORGETFUL = TEMPLATE.replace(
     "{{ m.content }}",
@@ -34,7 +41,8 @@ def folder(tmp_path_factory):
     def saved(kind="plain"):
         model_type, changes = KINDS[kind]
         path = tmp_path_factory.mktemp(kind)
-        return saved_chat(path, model_type, FORGETFUL, max_position_embeddings=4096, **changes)
+        sizes = {"max_position_embeddings": 4096, "vocab_size": 160}
+        return saved_chat(path, model_type, FORGETFUL, **sizes, **changes)
 
     return saved
 
@@ -57,6 +65,14 @@ def test_it_answers_as_generate_does(folder):
     answer = engine.generate(torch.tensor(PROMPT), max_new_tokens=8, repetition_penalty=1.3)
     assert (answer.tokens, answer.finish_reason) == (expected, "length")
     assert answer == "".join(f" w{token}" for token in expected)
+
+
+def test_the_tokenizers_own_end_token_ends_an_answer(folder):
+    model, tokenizer = numbakern.load(folder())
+    tokens = Engine(model, tokenizer=tokenizer).generate(PROMPT, max_new_tokens=3).tokens
+    tokenizer.add_special_tokens({"eos_token": f"w{tokens[0]}"})
+    answer = Engine(model, tokenizer=tokenizer).generate(PROMPT, max_new_tokens=3)
+    assert (answer, answer.tokens, answer.finish_reason) == ("", tokens[:1], "stop")
 
 
 def test_penalties_biases_and_logprobs_follow_openais_formula(folder):
@@ -86,11 +102,14 @@ def test_threads_and_batches_keep_their_own_seeds(folder):
         assert [*pool.map(drawn, range(6))] == alone
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [k if k in USUAL_KINDS else pytest.param(k, marks=pytest.mark.slow) for k in KINDS]
+)
 @settings(max_examples=6)
 @given(st.data())
 def test_reuse_changes_no_answer(folder, kind, data):
     engine, fresh = Engine(folder(kind), max_sequences=2), Engine(folder(kind), kept_bytes=0)
+    assert isinstance(engine.model.runner, Decoder)
     history, options = [PROMPT * 5], {"max_new_tokens": 3, "logprobs": 0}
     for turn in range(5):
         prompts = []
@@ -104,7 +123,7 @@ def test_reuse_changes_no_answer(folder, kind, data):
             history.append(prompt + answer.tokens)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_conversations_that_take_turns_compute_only_what_is_new(folder, kind):
     engine, fresh = Engine(folder(kind)), Engine(folder(kind), kept_bytes=0)
     system, options = {"role": "system", "content": words(0, 200)}, {"max_new_tokens": 4}
@@ -119,7 +138,7 @@ def test_conversations_that_take_turns_compute_only_what_is_new(folder, kind):
             messages.append(answer.message)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_reasoning_that_is_dropped_after_many_tools_costs_only_the_last_turn(folder, kind):
     engine, messages = Engine(folder(kind)), [user(words(0, 200))]
     for step in range(2 * MAX_SAVED):
@@ -131,7 +150,7 @@ def test_reasoning_that_is_dropped_after_many_tools_costs_only_the_last_turn(fol
     assert all(len(entry.cache.saved) <= MAX_SAVED for entry in engine.scheduler.kept._entries)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_prompts_that_come_together_compute_their_common_start_once(folder, kind):
     prompts = [PROMPT * 30 + [token] * 100 for token in (40, 41, 42)]
     answers = Engine(folder(kind), kept_bytes=0).generate(prompts, max_new_tokens=20)

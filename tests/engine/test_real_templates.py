@@ -85,3 +85,14 @@ def test_nothing_of_an_agents_conversation_is_lost(name):
     tools = None if name in WITHOUT_TOOLS else [tool("Word11"), *TOOLS]
     text = engine_for(name).prompt_of(messages, tools=tools)
     assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(12 if tools else 11)}
+
+
+@pytest.mark.parametrize("name", f"{THINKERS} {CALLERS} {WITHOUT_CALLS}".split())
+def test_a_mark_lies_just_before_where_the_next_turn_parts(name):
+    engine, thought = engine_for(name), {"role": "assistant", "reasoning_content": "Hm " * 50}
+    result = {"role": "tool", "tool_call_id": "a", "content": "Warm " * 50}
+    messages = [user("Why? " * 50), thought | {"tool_calls": [call("a", ARGUMENTS)]}, result]
+    first = engine.prompt(messages, tools=TOOLS)
+    second = engine.prompt([*messages, thought | {"content": "So"}, user()], tools=TOOLS)
+    common = shared(first.tokens, second.tokens)
+    assert any(common - 16 <= mark <= common for mark in first.marks)

@@ -65,6 +65,16 @@ def test_a_client_that_leaves_frees_its_place(engine, gate, stream):
     assert sequence.finish_reason == "cancelled" and sequence.answered <= 1
 
 
+def test_a_stream_sends_a_token_before_the_next_is_computed(engine, gate):
+    engine.parrot.before_step = lambda feeds: len(feeds[0].ids) > 1 or gate.wait(60)
+    with served(engine) as client:
+        chunks = ask(client, stream=True)
+        assert next(text for chunk in chunks if (text := chunk.choices[0].delta.content)) == "One"
+        assert engine.scheduler.running[0].answered == 1
+        gate.set()
+        chunks.close()
+
+
 def test_a_quiet_stream_shows_that_it_is_alive(engine, gate, monkeypatch):
     for module in (worker, exchange):
         monkeypatch.setattr(module, "QUIET_SECONDS", 0.01)

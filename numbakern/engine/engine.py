@@ -76,7 +76,7 @@ class Engine:
         self.scheduler = Scheduler(
             self.model.runner, max_sequences, Kept(budget, kept_bytes is None)
         )
-        self.prompt = Prompter(self.model)
+        self.prompt = Prompter(self.model, self.context)
         self._turn, self._is_stepping = threading.Condition(), False
 
     def generate(

@@ -3,9 +3,8 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from .grammar import grammar_of
 from .markup import ANSWER, REASONING, Form
@@ -48,10 +47,6 @@ def _variables(template: Template, given: Any, effort: str | None) -> dict[str, 
     return asked | dict.fromkeys(_SWITCHES, effort != "none") | dict(given or {})
 
 
-def _characters(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
-
-
 def _schema(response_format: Any) -> Any:
     """None for free text."""
     match response_format:
@@ -83,8 +78,8 @@ def _callable(tools: Mapping[str, Record], choice: Any) -> tuple[list[str], bool
 
 
 class Prompter:
-    def __init__(self, model: Model) -> None:
-        self._model, self._tokenizer = model, model.tokenizer
+    def __init__(self, model: Model, context: int) -> None:
+        self._model, self._tokenizer, self._context = model, model.tokenizer, context
         self._templates: dict[tuple[str, bool], Template] = {}
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
@@ -103,24 +98,19 @@ class Prompter:
         return self._vocabulary.guide(grammar, subject)
 
     def _marks(
-        self, text: str, tokens: list[int], messages: list[Record], variables: dict[str, Any]
+        self, tokens: list[int], messages: list[Record], variables: dict[str, Any]
     ) -> tuple[int, ...]:
         """Where it parts from the prompts of another conversation, an edit and the next turn."""
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
         other, answer = ({"role": role, "content": "\u2042"} for role in ("user", "assistant"))
         variants = [([*messages[:i], other], True) for i in {*users[:1], *users[-1:]}]
         variants += [([*messages, answer, other], True), (messages, False)]
-        cuts = set()
+        tokenizer, marks = self._tokenizer, set()
         for variant, is_asking in variants:
-            try:
-                rendered = self._tokenizer.render(
-                    variant, **variables, add_generation_prompt=is_asking
-                )
-            except ValueError:
-                continue
-            cuts.add(shared(_characters(text), _characters(rendered)))
-        marks = (shared(tokens, self._tokenizer.encode_escaped(text[:cut])) for cut in cuts)
-        return tuple(sorted({min(mark, len(tokens) - 1) for mark in marks}))
+            with suppress(ValueError):  # then no such prompt can come
+                text = tokenizer.render(variant, **variables, add_generation_prompt=is_asking)
+                marks.add(shared(tokens[:-1], tokenizer.encode_escaped(text)))
+        return tuple(sorted(marks))
 
     def __call__(
         self,
@@ -171,4 +161,6 @@ class Prompter:
             except (TypeError, AttributeError) as error:
                 raise ValueError(f"{subject} has a schema that is not valid: {error}") from None
             guide = self._guide(grammar, subject)
-        return Prompt(tokens, self._marks(text, tokens, messages, variables), form, guide)
+        is_too_long = len(tokens) > self._context  # and so about to be refused
+        marks = () if is_too_long else self._marks(tokens, messages, variables)
+        return Prompt(tokens, marks, form, guide)

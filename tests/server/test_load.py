@@ -55,14 +55,15 @@ def test_a_full_queue_gets_429_and_those_in_it_their_answers(engine, gate):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_place(engine, gate, stream):
+    scheduler = engine.scheduler
     with served(engine) as client:
         with closing(opened(client, CHAT, {"messages": [user()], "stream": stream, "n": 3})):
-            wait_until(lambda: engine.scheduler.running)
-            sequence = engine.scheduler.running[0]
+            wait_until(lambda: len(scheduler.running) + len(scheduler.waiting) == 3)
+            sequences = [*scheduler.running, *scheduler.waiting]
         wait_until(lambda: open_answers(client) == 0)
         gate.set()
-        wait_until(lambda: not (engine.scheduler.running or engine.scheduler.waiting))
-    assert sequence.finish_reason == "cancelled" and sequence.answered <= 1
+        wait_until(lambda: all(sequence.finish_reason for sequence in sequences))
+    assert all(each.finish_reason == "cancelled" and each.answered <= 1 for each in sequences)
 
 
 def test_a_stream_sends_a_token_before_the_next_is_computed(engine, gate):

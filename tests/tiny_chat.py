@@ -80,7 +80,7 @@ class Parrot:
     def step(self, feeds):
         self.before_step(feeds)
         for feed in feeds:
-            feed.cache.tokens[feed.cache.length :] = feed.ids
+            feed.cache.tokens = feed.cache.tokens[: feed.cache.length] + feed.ids  # forks share it
             feed.cache.length += len(feed.ids)
         return [self._logits(feed.cache.tokens) for feed in feeds if feed.keep]
 

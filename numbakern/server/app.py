@@ -82,6 +82,8 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: Engine, settings: Settings, listener: socket.socket) -> None:
         self._worker, self._listener = Worker(engine, settings.max_queue), listener
+        # Connections inherit it. Without it, a small write may wait 40 ms for the last one's ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         app: Any = Guard(
             _routes(self._worker, settings.name),

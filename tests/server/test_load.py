@@ -35,7 +35,7 @@ def engine():
 @pytest.fixture
 def gate(engine):
     """No step ends before it is set."""
-    engine.parrot.before_step = lambda _: gate.wait(60)
+    engine.parrot.before_step = lambda _: gate.wait(20) or gate.set()  # so that a failure ends
     return (gate := threading.Event())
 
 

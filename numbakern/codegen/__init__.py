@@ -6,7 +6,7 @@ LLVM IR and the names of instructions appear in this package and nowhere else.
 from . import operators  # noqa: F401 (teaches Numba the operators of vectors)
 from .atomics import call_at, fetch_add, observe, pause, publish, run
 from .compiler import inline, outline
-from .dot import bfloat16_dot, dot, segment_sums, signed_dot
+from .dot import bfloat16_dot, dot, hidden, segment_sums, signed_dot
 from .formats import (
     ABSENT,
     BFLOAT16,
@@ -132,6 +132,7 @@ __all__ = [
     "group_maxima",
     "group_sums",
     "halves_at",
+    "hidden",
     "hold_team",
     "inline",
     "keep_failure",

@@ -18,6 +18,7 @@ from .datatypes import (
     each,
     joined,
     like,
+    opaque,
     pieces,
     retyped,
     shuffle,
@@ -76,10 +77,19 @@ def bfloat16_dot(_: Any, weights: Any, values: Any, sums: Any) -> Definition:
     return each(like(sums, weights, values), (weights, values, sums), partial(_by_register, emit))
 
 
+@operation
+def hidden(_: Any, value: Any) -> Definition:
+    """The same integer or registers, at no cost, but LLVM cannot see how they came about."""
+    if isinstance(value, VectorOf):
+        return each(value, (value,), lambda builder, x: opaque(builder, x))
+    return types.int64(types.int64), lambda _, builder, __, args: opaque(builder, args[0])
+
+
 def segment_sums(largest: int) -> Callable[..., Any]:
     """For AVX2: sums each four neighbours of 32 int32 lanes, none of them larger than `largest`.
 
-    Two registers become one, twice, and no lane leaves its 128 bits until the end.
+    Two registers become one, twice, and no lane leaves its 128 bits. So the sums come in the order
+    0, 2, 4, 6, 1, 3, 5, 7.
     """
 
     def halve(builder: ir.IRBuilder, a: Any, b: Any, largest: int) -> Any:
@@ -94,8 +104,7 @@ def segment_sums(largest: int) -> Callable[..., Any]:
         def emit(builder: ir.IRBuilder, x: Any) -> Any:
             a, b, c, d = pieces(builder, x, 4)
             halves = halve(builder, a, b, largest), halve(builder, c, d, largest)
-            sums = halve(builder, *halves, 2 * largest)
-            return shuffle(builder, sums, sums, [0, 4, 1, 5, 2, 6, 3, 7])
+            return halve(builder, *halves, 2 * largest)
 
         return each(VectorOf(types.int32, LANES, values.shape), (values,), emit)
 

@@ -3,6 +3,7 @@
 Each function returns an operation. It reads no byte outside `size` bytes from its pointer.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -22,6 +23,7 @@ from .datatypes import (
     constant,
     each,
     joined,
+    opaque,
     pieces,
     retyped,
     shuffle,
@@ -131,6 +133,40 @@ def words_ending(builder: ir.IRBuilder, address: Any, offsets: Sequence[int]) ->
     return shuffle(builder, words, words, range(stride // 4 - 1, kind.count, stride // 4))
 
 
+def _terms(fields: Sequence[Field], lane: int) -> dict[tuple[int, int], int]:
+    """A lane is the sum of (byte & mask) * 2 ** power. These are the masks, by byte and power."""
+    masks, to = Counter[tuple[int, int]](), 0
+    for width, places in fields:
+        byte, shift = places[lane]
+        masks[byte, to - shift] += (1 << width) - 1 << shift
+        to += width
+    return masks
+
+
+def _two_fields(builder: ir.IRBuilder, address: Any, fields: Sequence[Field], size: int) -> Any:
+    """Eight int32 from one segment, whose fields one multiplication of bytes joins. Or None."""
+    terms = [[*_terms(fields, lane).items()] for lane in range(8)]
+    offsets, powers = zip(*(key for own in terms for key, _ in own), strict=True)
+    first, least = min(min(offsets), size - SEGMENT), min(*powers, 0)
+    if first < 0 or max(offsets) >= first + SEGMENT or max(powers) - least > 6:
+        return None
+    picks, masks, factors = ([0] * 32 for _ in range(3))
+    for lane, own in enumerate(terms):
+        for at, ((byte, power), mask) in enumerate(own, 4 * lane):
+            picks[at], masks[at], factors[at] = byte - first, mask, 1 << power - least
+    start = builder.gep(address, [I64(first)])
+    segment = builder.load(builder.bitcast(start, ir.VectorType(I8, SEGMENT).as_pointer()), align=1)
+    both = opaque(builder, shuffle(builder, segment, segment, [*range(SEGMENT)] * 2))
+    picked = call(builder, "llvm.x86.avx2.pshuf.b", both.type, both, ir.Constant(both.type, picks))
+    operands = (
+        builder.and_(opaque(builder, picked), ir.Constant(both.type, masks)),
+        ir.Constant(both.type, factors),
+    )
+    sums = call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), *operands)
+    words = builder.bitcast(sums, ir.VectorType(I32, 8))
+    return builder.lshr(words, constant(words, -least))
+
+
 def bit_fields(
     fields: Sequence[Field], size: int, format: Format, lanes: int
 ) -> Callable[..., Any]:
@@ -141,6 +177,9 @@ def bit_fields(
     step, is_bytes = min(lanes, REGISTER // format.size), format.size == 1
 
     def register(builder: ir.IRBuilder, address: Any, first: int) -> Any:
+        is_joined = len(fields) == 2 and lanes == step == 8 and not is_bytes and TARGET.is_x86
+        if is_joined and (both := _two_fields(builder, address, fields, size)):
+            return both
         result, to = None, 0
         for width, places in fields:
             offsets, shifts = zip(*places[first : first + step], strict=True)

@@ -18,6 +18,7 @@ from ...codegen import (
     dot,
     down,
     fill,
+    hidden,
     inline,
     load,
     multiply_add,
@@ -50,7 +51,10 @@ from .products import Product
 from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
 
 MAX_ROWS = 512  # in a task
-PREFETCH_BYTES = 3072  # ahead, in one stream: taking turns among several measured slower
+PREFETCH_BYTES = 3072  # ahead, in one stream
+# One token reads a task's two halves side by side, since one stream leaves a core a fifth short of
+# its bandwidth. They must alternate span by span, and four are no faster.
+PAIRED_BYTES = 1536
 # Floats have so many lines to a span that fetching them into the first-level cache stalls the loop.
 FAR_BYTES = 8192 if LANES == 16 else 2048  # as measured on Zen 4, and on Zen 3
 BUNCH = 8  # rows whose lanes are added up together, which costs less than one by one
@@ -131,34 +135,52 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
     token_stride, widened = BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
     all_lanes, share = width * token_stride, -GROUPS / lanes
     fetch, ahead = (prefetch, PREFETCH_BYTES) if format.codes else (prefetch_far, FAR_BYTES)
+    is_paired = width == 1 and bool(format.codes) and not format.grid
+    ahead = PAIRED_BYTES if is_paired else ahead
+    streams, both_lanes, start_bytes = 1 + is_paired, 2 * all_lanes, min(ahead, PREFETCH_BYTES)
 
     @inline
-    def multiply_row(product: Product, row: int, x: Pointer, spare: Pointer, out: Pointer) -> None:
-        sums = repeat(fill(0.0, FLOAT32, lanes), 1, width)
-        excess, k = repeat(fill(0.0, FLOAT32, GROUPS), 1, width), 0
+    def multiply_rows(
+        product: Product, row: int, other: int, x: Pointer, spare: Pointer, out: Pointer
+    ) -> None:
+        sums = other_sums = repeat(fill(0.0, FLOAT32, lanes), 1, width)
+        excess = other_excess = repeat(fill(0.0, FLOAT32, GROUPS), 1, width)
+        k, again = (
+            0,
+            x + hidden(0),
+        )  # or LLVM would keep what it loads for the first row, on the stack
         while k < product.layout.channels:
             span = span_at(product.matrix, product.layout, row, k, spare)
             fetch(span.codes + ahead, size)
             sums, excess = add_span(span, x, sums, excess)
-            k, x = k + SPAN, x + packed_size
+            if is_paired:
+                span = span_at(product.matrix, product.layout, other, k, spare)
+                fetch(span.codes + ahead, size)
+                other_sums, other_excess = add_span(span, again, other_sums, other_excess)
+            k, x, again = k + SPAN, x + packed_size, again + packed_size
         store(across(out, token_stride, width, width), multiply_add(widened(excess), share, sums))
+        if is_paired:
+            store(out + all_lanes, multiply_add(widened(other_excess), share, other_sums))
 
     @outline
     def multiply(product: Product, first_token: int) -> None:
-        stop, tokens = (
-            min(product.first + product.size, product.layout.rows),
-            product.tokens - first_token,
-        )
+        layout, tokens = product.layout, product.tokens - first_token
+        stop = min(product.first + product.size, layout.rows)
+        gap = -((product.first - stop) // (streams * BUNCH)) * BUNCH  # between the streams, in rows
         x = across(product.inputs, product.offsets + first_token, tokens - 1, width)
-        bunches, spare = stack(FLOAT32, all_lanes), stack(INT8, MAX_SPAN_BYTES)
-        prefetch(product.matrix.codes + product.first * product.layout.row_stride, PREFETCH_BYTES)
-        for first in range(product.first, stop, BUNCH):
-            for row in range(first, min(first + BUNCH, stop)):
-                multiply_row(product, row, x, spare, bunches + (row - first) * lanes)
-            bias = load(product.matrix.bias + first, stop - first, BUNCH)
-            for token in range(min(tokens, width)):
-                bunch = load(down(bunches + token * token_stride, lanes, BUNCH, BUNCH), None, lanes)
-                out = product.out + ((first_token + token) * product.out_stride + first)
-                store(out, totals(bunch) + bias, stop - first)
+        bunches, spare = stack(FLOAT32, both_lanes), stack(INT8, MAX_SPAN_BYTES)
+        for row in range(product.first, stop, gap):
+            prefetch(product.matrix.codes + row * layout.row_stride, start_bytes)
+        for start in range(product.first, product.first + gap, BUNCH):
+            for row in range(start, min(start + BUNCH, stop)):
+                other, out = min(row + gap, stop - 1), bunches + (row - start) * lanes
+                multiply_rows(product, row, other, x, spare, out)
+            for first in range(start, stop, gap):
+                bias = load(product.matrix.bias + first, stop - first, BUNCH)
+                for token in range(min(tokens, width)):
+                    own = bunches + (token * token_stride + (first > start) * all_lanes)
+                    bunch = load(down(own, lanes, BUNCH, BUNCH), None, lanes)
+                    results = product.out + ((first_token + token) * product.out_stride + first)
+                    store(results, totals(bunch) + bias, stop - first)
 
     return multiply

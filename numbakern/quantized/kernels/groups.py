@@ -15,6 +15,7 @@ from ...codegen import (
     BFLOAT16,
     FLOAT32,
     INT32,
+    LANES,
     Task,
     absolute,
     convert,
@@ -30,7 +31,7 @@ from ...codegen import (
     specialised,
     store,
 )
-from .packing import FLOATS, Packing, PackJob
+from .packing import BYTES, FLOATS, Packing, PackJob
 from .spans import SPAN
 
 GROUP, GROUPS, HALF = 32, SPAN // 32, SPAN // 2
@@ -43,10 +44,16 @@ _over_groups = rearranged(channel // GROUP for channel in range(SPAN))
 _even, _odd = (rearranged(range(first, 2 * GROUPS, 2)) for first in (0, 1))
 
 
+def groups_alternate(packing: Packing) -> bool:
+    """On AVX2 they lie as 0, 4, 1, 5, ..., so that `segment_sums` gives their sums in order."""
+    return packing is BYTES and LANES == GROUPS
+
+
 def half_channels(packing: Packing, half: int) -> list[int]:
     """Those of the first or the second halves, in the order in which they lie."""
     runs = range(16 * half, 16 * (half + 1), packing.run)
-    return [at + i for run in runs for at in range(run, SPAN, GROUP) for i in range(packing.run)]
+    groups = (0, 4, 1, 5, 2, 6, 3, 7) if groups_alternate(packing) else range(GROUPS)
+    return [GROUP * group + run + i for run in runs for group in groups for i in range(packing.run)]
 
 
 def packed_span_bytes(packing: Packing) -> int:

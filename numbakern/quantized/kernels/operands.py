@@ -113,6 +113,15 @@ def largest_sum(format: WeightFormat, packing: Packing, times: int) -> int:
     return times * packing.per_lane * (_largest(format) or 255) * packing.largest_code
 
 
+def longest_sum(format: WeightFormat, packing: Packing, most: int) -> int:
+    """How many additions, by halving `most`, can be made in 16 bits. If none can, `most`."""
+    times = most
+    while times > 1 and largest_sum(format, packing, times) >= 1 << 16:
+        times //= 2
+    is_narrow = packing.format is INT8 and TARGET.byte_dot_saturates and _largest(format)
+    return times if is_narrow else most
+
+
 def summing(format: WeightFormat, packing: Packing, times: int, lanes: int = LANES) -> Summing:
     """For `times` additions to `lanes` lanes of 32 bits."""
     if packing is BFLOATS:

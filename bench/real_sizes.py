@@ -132,4 +132,7 @@ def file_of(name):
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(os.environ.get("SHAPES_FOLDER", scratch), re.sub(r"\W", "_", name) + ".gguf")
         torch.manual_seed(0)
-        yield path if path.exists() else _write(path, SHAPES[name])
+        with (path if path.exists() else _write(path, SHAPES[name])).open("rb") as file:
+            while file.read(1 << 24):  # so that nobody waits for the disk
+                pass
+        yield path

@@ -69,6 +69,7 @@ SECTIONS = {
     "release-processes": ("regressions", "in_several", (), {}),
     "serial": ("processes", "serial_share", (), {}),
     "ranks": ("processes", "two_ranks", (), {}),
+    "replay": ("replay", "estimates", (), {}),
 }
 PEERS = (
     "transformers",

@@ -66,7 +66,7 @@ def test_without_those_names_layers_take_the_slow_path():
         layer.codes += 3
         with torch.profiler.profile() as profile:
             y = layer(torch.ones(2))
-        print(y.item(), "numbakern::int8_linear" in [e.name for e in profile.events()])
+        print(y.item(), "numbakern::quantized_linear" in [e.name for e in profile.events()])
     """
     assert run_python(code) == "6.0 True\n"
 

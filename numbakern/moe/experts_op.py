@@ -8,7 +8,7 @@ from torch import Tensor
 from ..runtime import operators
 from .adapters import FACTORS
 from .backward import backward
-from .experts import ALL_INT8, Experts, check_shapes, unflatten
+from .experts import Experts, check_shapes, unflatten
 from .forward import forward
 
 _TENSORS = (
@@ -17,15 +17,14 @@ _TENSORS = (
 )
 _FACTORS = "Tensor? first_a, Tensor? first_b, Tensor? last_a, Tensor? last_b"
 _OPTIONS = "str activation, float? limit, bool int8, ScalarType out_dtype"
-_FORMATS = f'str formats="{ALL_INT8}", Tensor[]? others=None'  # as `flatten` gives them
+_FORMATS = "str formats, Tensor[]? others"  # as `flatten` gives them
 _INPUTS = 3  # x, indices and weights come first, and then the `Experts`
 _END = _INPUTS + len(Experts._fields)
 
 
 def _split(arguments: Sequence[Any], options: int) -> tuple[Any, Any, Any]:
     """An operator's inputs, its flat weights, and its options with the formats last."""
-    given = arguments[_END + options :]  # the dispatcher leaves out those at their defaults
-    formats, others = given[0] if given else ALL_INT8, given[1] if len(given) > 1 else None
+    formats, others = arguments[_END + options :]
     tensors = (*arguments[_INPUTS:_END], *(others or ()))
     return tuple(arguments[:_INPUTS]), tensors, (*arguments[_END : _END + options], formats)
 

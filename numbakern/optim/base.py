@@ -21,9 +21,9 @@ from .state.keys import AVERAGE
 from .state.layout import change
 from .state.masters import local_master
 from .step import alone
-from .step.attendance import Attendance
 from .step.batch import numbers
 from .step.fallback import torch_update
+from .step.idle import IdleParameters
 from .step.members import Member
 from .step.norm import grad_norm
 from .step.plan import Plan, reading
@@ -200,13 +200,13 @@ class FusedOptimizer(MeetsScaler, QuickToStep, torch.optim.Optimizer):
         self._refuse_while_averaged("step")
         groups, grads = self.param_groups, list(map(_grad_of, params))
         guard = options.guard(groups)
-        attendance = plan.attendance if plan else Attendance()
-        attendance.note(grads)
+        idle = plan.idle if plan else IdleParameters()
+        idle.note(grads)
         if plan is None or not plan.refresh(groups, params, grads, self.state):
             wrappers.note_step(self)
             start = self._rule.start(self.defaults)
             with self._seeder.drawing(groups, self._sharers()):
-                plan = Plan(self._rule, groups, members(), self.state, start, attendance)
+                plan = Plan(self._rule, groups, members(), self.state, start, idle)
         try:
             if plan.sparse:
                 plan.sparse.take_gradients()

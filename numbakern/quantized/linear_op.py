@@ -80,13 +80,11 @@ def _transposed(inputs: Any, tensors: Any, format: str) -> Callable[[Tensor], Te
     return run
 
 
-def _linear(
-    x: Tensor, weight: Tensor, scales: Any, bias: Any, int8: bool, format: str = "int8"
-) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, scales: Any, bias: Any, int8: bool, format: str) -> Tensor:
     return _forward((x,), (weight, scales, bias), int8, format)
 
 
-def _linear_back(grad: Tensor, weight: Tensor, scales: Any, format: str = "int8") -> Tensor:
+def _linear_back(grad: Tensor, weight: Tensor, scales: Any, format: str) -> Tensor:
     rows, channels = _checked(grad, (weight, scales, None), format, 0).shape
     out, grad = grad.new_empty((*grad.shape[:-1], channels)), grad.reshape(-1, rows)
     for first, size in chunks(len(grad), 4 * (rows + padded(channels))):
@@ -96,22 +94,22 @@ def _linear_back(grad: Tensor, weight: Tensor, scales: Any, format: str = "int8"
     return out
 
 
-def _fake(x: Tensor, weight: Tensor, _: Any, __: Any, ___: bool, format: str = "int8") -> Tensor:
+def _fake(x: Tensor, weight: Tensor, _: Any, __: Any, ___: bool, format: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], _shape(x, weight, format, 1)[0]))
 
 
-def _fake_back(grad: Tensor, weight: Tensor, _: Any, format: str = "int8") -> Tensor:
+def _fake_back(grad: Tensor, weight: Tensor, _: Any, format: str) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], _shape(grad, weight, format, 0)[1]))
 
 
 _LINEAR = operators.define(
-    "int8_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, bool int8, "
-    'str format="int8") -> Tensor',
+    "quantized_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, bool int8, "
+    "str format) -> Tensor",
     _linear,
     _fake,
 )
 linear_backward = operators.define(
-    'int8_linear_backward(Tensor grad, Tensor weight, Tensor? scales, str format="int8") -> Tensor',
+    "quantized_linear_backward(Tensor grad, Tensor weight, Tensor? scales, str format) -> Tensor",
     _linear_back,
     _fake_back,
 )

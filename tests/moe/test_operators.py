@@ -8,6 +8,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from numbakern import Int8Linear
+from numbakern.moe.experts import ALL_INT8
 from tests.support import random_codes, random_experts, random_layer
 
 
@@ -21,16 +22,26 @@ def test_opcheck(gated):
     ops, x = torch.ops.numbakern, torch.randn(5, 32, requires_grad=True)
     routes = torch.randint(4, (5, 2)), torch.rand(5, 2, requires_grad=True)
     experts, (codes, scales) = random_experts(4, 24, 32, gated, biased=gated), random_codes(8, 32)
-    plain = x.detach(), routes[0], routes[1].detach()
+    plain, formats = (x.detach(), routes[0], routes[1].detach()), (ALL_INT8, None)
     for operator, arguments in (
-        (ops.fused_experts, (x, *routes, *experts, "gelu", None, False, torch.float32)),
-        (ops.fused_experts_backward, (plain[0], *plain, *experts, "silu", 3.0)),
+        (ops.fused_experts, (x, *routes, *experts, "gelu", None, False, torch.float32, *formats)),
+        (ops.fused_experts_backward, (plain[0], *plain, *experts, "silu", 3.0, *formats)),
         (ops.route, (plain[0], *((codes, scales) if gated else (codes.float(), None)), 2, True)),
         (
-            ops.int8_linear,
-            (x, codes, scales, torch.randn(8, requires_grad=True) if gated else None, False),
+            ops.quantized_linear,
+            (
+                x,
+                codes,
+                scales,
+                torch.randn(8, requires_grad=True) if gated else None,
+                False,
+                "int8",
+            ),
         ),
-        (ops.int8_linear_backward, (torch.randn(5, 8, requires_grad=True), codes, scales)),
+        (
+            ops.quantized_linear_backward,
+            (torch.randn(5, 8, requires_grad=True), codes, scales, "int8"),
+        ),
     ):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
@@ -126,7 +137,7 @@ def test_activation_checkpointing(model, reentrant):
 def test_the_profiler_sees_the_operators(model):
     with torch.no_grad(), torch.profiler.profile() as profile:
         model(torch.randn(5, 24))
-    assert {f"numbakern::{n}" for n in ("int8_linear", "route", "fused_experts")} <= {
+    assert {f"numbakern::{n}" for n in ("quantized_linear", "route", "fused_experts")} <= {
         e.name for e in profile.events()
     }
 

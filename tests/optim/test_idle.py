@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from numbakern.optim import FusedAdagrad, FusedAdamW, FusedSGD
 from numbakern.optim.step import plan
-from numbakern.optim.step.attendance import PATIENCE
+from numbakern.optim.step.idle import PATIENCE
 from tests.support import parameter, twins
 
 

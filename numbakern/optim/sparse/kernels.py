@@ -30,7 +30,7 @@ from ...codegen import (
 )
 from ..state.blocks import BLOCK
 from ..state.codecs import BLOCKS, ROWS
-from ..state.keepers import WIDTH
+from ..state.roundings import WIDTH
 from ..step.runs import Entry, Inline, Variant, addresses_of, runs_of
 from .grouping import GroupJob, Lookups, part_of, room_of
 
@@ -79,7 +79,7 @@ def _summer(format: Format, maths: Format) -> Inline:
 
 
 def _row_fetcher(variant: Variant) -> Inline:
-    param, master = variant.param, variant.param_keeper.extra
+    param, master = variant.param, variant.param_rounding.extra
     param_size, slot_size = param.size, variant.slot.size * bool(variant.update.slots)
     master_size = 0 if master == ABSENT else master.size
     slots_of, scales_of = addresses_of(variant, variant.slot), addresses_of(variant, BFLOAT16, 1)

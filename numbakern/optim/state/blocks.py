@@ -39,7 +39,7 @@ from ...codegen import (
     store,
     where,
 )
-from .keepers import WIDTH
+from .roundings import WIDTH
 
 BLOCK = 256
 SCALE_DTYPE = torch.bfloat16  # which holds any power of two

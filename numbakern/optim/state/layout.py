@@ -12,13 +12,13 @@ from ..options import Group, Precision, precision
 from ..tracing.trace import Update
 from .blocks import rows_and_width
 from .codecs import BLOCKS, FLOATS, ROWS, Codec, as_codes, as_floats, has_codes
-from .keepers import COPIED_MASTER, NEAREST, SPLIT_MASTER, STOCHASTIC, Keeper
 from .keys import AVERAGE, LOW_BITS, MASTER_COPY, STEP
 from .masters import local_master, wide
 from .pages import on_large_pages
+from .roundings import COPIED_MASTER, NEAREST, SPLIT_MASTER, STOCHASTIC, Rounding
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-MASTERS = {  # by the parameter's dtype: the keeper, and the key and dtype of what it stores
+MASTERS = {  # by the parameter's dtype: the rounding, and the key and dtype of what it stores
     torch.bfloat16: (SPLIT_MASTER, LOW_BITS, torch.int16),
     torch.float16: (COPIED_MASTER, MASTER_COPY, torch.float32),
 }
@@ -32,34 +32,36 @@ Changes = dict[str, Tensor | None]  # to a state, where None takes a key away
 class Storage(NamedTuple):
     """How the options apply to a parameter."""
 
-    param_keeper: Keeper
+    param_rounding: Rounding
     codec: Codec
-    slot_keeper: Keeper
+    slot_rounding: Rounding
     slot_dtype: torch.dtype
     master_key: str | None
 
     @property
     def is_stochastic(self) -> bool:
-        return STOCHASTIC in (self.param_keeper, self.slot_keeper)
+        return STOCHASTIC in (self.param_rounding, self.slot_rounding)
 
 
 def storage(dtype: torch.dtype, options: Precision, codec: Codec = FLOATS) -> Storage:
-    keeper, master_key = NEAREST, None
+    rounding, master_key = NEAREST, None
     if options.master_weights and dtype in MASTERS:
-        keeper, master_key, _ = MASTERS[dtype]
+        rounding, master_key, _ = MASTERS[dtype]
     elif options.stochastic_rounding and dtype is torch.float16:
         raise ValueError("stochastic_rounding is for bfloat16; for float16 use master_weights=True")
     elif options.stochastic_rounding and dtype is torch.bfloat16:
-        keeper = STOCHASTIC
+        rounding = STOCHASTIC
     if codec is BLOCKS:
-        return Storage(keeper, codec, STOCHASTIC, torch.int8, master_key)
+        return Storage(rounding, codec, STOCHASTIC, torch.int8, master_key)
     if codec is ROWS or options.state_dtype is torch.int8:
-        return Storage(keeper, codec, NEAREST, wide(dtype), master_key)
+        return Storage(rounding, codec, NEAREST, wide(dtype), master_key)
     is_wide = master_key or dtype is torch.float16  # float16 moments would underflow
     slot_dtype = options.state_dtype or (torch.float32 if is_wide else dtype)
     # Rounded to nearest, 0.999 v is v again. Only plain bfloat16 training does that, as torch's.
-    is_stochastic = slot_dtype is torch.bfloat16 and (dtype, keeper) != (torch.bfloat16, NEAREST)
-    return Storage(keeper, codec, STOCHASTIC if is_stochastic else NEAREST, slot_dtype, master_key)
+    is_stochastic = slot_dtype is torch.bfloat16 and (dtype, rounding) != (torch.bfloat16, NEAREST)
+    return Storage(
+        rounding, codec, STOCHASTIC if is_stochastic else NEAREST, slot_dtype, master_key
+    )
 
 
 def _suits_blocks(param: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The weight that training sees, in plain torch. `keepers.py` reads it in the same way."""
+"""The weight that training sees, in plain torch. `roundings.py` reads it in the same way."""
 
 from collections.abc import Mapping
 from typing import Any

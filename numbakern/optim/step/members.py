@@ -18,7 +18,6 @@ from ..rule import Rule
 from ..sparse import gradients
 from ..state.blocks import rows_and_width
 from ..state.codecs import BLOCKS, ROWS
-from ..state.keepers import NEAREST, PAIRS
 from ..state.keys import AVERAGE, STEP
 from ..state.layout import (
     KERNEL_DTYPES,
@@ -33,6 +32,7 @@ from ..state.layout import (
     suits_kernel,
 )
 from ..state.masters import wide
+from ..state.roundings import NEAREST, PAIRS
 from ..tracing.trace import Update
 from .runs import Entry, Variant
 
@@ -117,7 +117,7 @@ def variant(
         param is grad is kept.slot_dtype is torch.bfloat16 and not kept.is_stochastic
     )
     if is_plain_bfloat16 and update.slots and not (kept.master_key or averages or is_sparse):
-        kept = kept._replace(param_keeper=PAIRS, slot_keeper=PAIRS)
+        kept = kept._replace(param_rounding=PAIRS, slot_rounding=PAIRS)
     return Variant(
         update=update,
         param=FORMATS[param],
@@ -125,8 +125,8 @@ def variant(
         slot=FORMATS[kept.slot_dtype] if update.slots else ABSENT,
         # Every row's average moves at every step, so a sparse step leaves them for another pass.
         average=FORMATS[wide(param)] if averages and not is_sparse else ABSENT,
-        param_keeper=kept.param_keeper,
-        slot_keeper=kept.slot_keeper,
+        param_rounding=kept.param_rounding,
+        slot_rounding=kept.slot_rounding,
         codec=kept.codec,
         is_sparse=is_sparse,
     )
@@ -177,7 +177,7 @@ def _check_rows(name: str, kept: Storage, param: Tensor, grad: Tensor) -> None:
 def _check_torch_can_honour(name: str, group: Group, param: Tensor) -> None:
     options = precision(group)
     kept = storage(param.dtype, options)
-    if kept.param_keeper is not NEAREST:
+    if kept.param_rounding is not NEAREST:
         option = "master_weights" if kept.master_key else "stochastic_rounding"
     elif options.state_dtype not in (None, param.dtype):
         option = "state_dtype"

@@ -13,8 +13,8 @@ from .. import options, shards
 from ..options import Group
 from ..rule import Rule
 from ..sparse.plan import SparsePlan
-from .attendance import Attendance
 from .batch import Batch
+from .idle import IdleParameters
 from .members import KernelWork, Member, examine
 from .overlap import Written
 from .watch import States, Watch, addresses
@@ -41,7 +41,7 @@ def reading(work: KernelWork) -> Reading:
 class Plan:
     """Making or refreshing one checks everything and changes nothing.
 
-    Both follow `attendance`, which must have noted this step's gradients.
+    Both follow `idle`, which must have noted this step's gradients.
     """
 
     def __init__(
@@ -51,14 +51,14 @@ class Plan:
         members: Sequence[Member],
         states: States,
         start: float,
-        attendance: Attendance,
+        idle: IdleParameters,
     ) -> None:
         self._rule, self._start, self._settings = rule, start, _settings(groups)
         self._members = members
         self._ids = [id(member.param) for member in members]
         # Of every parameter, with a gradient or not, so that all ranks have the same.
         self.spreads = list(dict.fromkeys([None, *(shards.spread(m.param) for m in members)]))
-        self.attendance, is_idle = attendance, attendance.is_idle
+        self.idle, is_idle = idle, idle.is_idle
         for group in groups:
             options.check(group)
         self.averages = any(group.get("ema_decay") is not None for group in groups)
@@ -97,9 +97,9 @@ class Plan:
         """Those with a gradient, and while that varies, the idle ones whose state is ready."""
         examined = {}
         for i, member in enumerate(members):
-            if not self.attendance.is_idle[i]:
+            if not self.idle.is_idle[i]:
                 examined[i] = self._examine(member, groups, states)
-            elif self.attendance.varies:
+            elif self.idle.varies:
                 with suppress(RuntimeError, TypeError, ValueError):  # no fault until it is stepped
                     work = self._examine(member, groups, states)
                     if not (work and work.changes):
@@ -173,12 +173,12 @@ class Plan:
             and self._read(groups)
         ):
             return False
-        if (is_idle := self.attendance.is_idle) != self._is_idle:
+        if (is_idle := self.idle.is_idle) != self._is_idle:
             if not all(map(is_idle.__getitem__, self._uncovered)):
                 return False
             self._grad_addresses = []
             self._select(is_idle)
-        if self._mask and not self.attendance.varies:
+        if self._mask and not self.idle.varies:
             return False  # a new plan will not have to watch them
         if len(self._positions) < len(grads):
             grads = [grads[i] for i in self._positions]

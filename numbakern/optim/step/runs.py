@@ -38,7 +38,7 @@ from ...codegen import (
 )
 from ..state.blocks import BLOCK, in_every_lane, noise_for_codes, read_codes, scale_of, write_codes
 from ..state.codecs import BLOCKS, FLOATS, ROWS, Codec
-from ..state.keepers import NEAREST, PAIRS, WIDTH, Keeper, noise_at, noise_key, sequence_at
+from ..state.roundings import NEAREST, PAIRS, WIDTH, Rounding, noise_at, noise_key, sequence_at
 from ..tracing.trace import Update
 
 AHEAD = 512  # elements to prefetch by: far enough to cover the latency of memory
@@ -74,8 +74,8 @@ class Variant:
     grad: Format
     slot: Format
     average: Format
-    param_keeper: Keeper
-    slot_keeper: Keeper
+    param_rounding: Rounding
+    slot_rounding: Rounding
     codec: Codec
     is_sparse: bool = False
 
@@ -125,10 +125,10 @@ def addresses_of(variant: Variant, format: Format, part: int = 0) -> Inline:
 
 
 def _shared(variant: Variant) -> _Shared:
-    master_format = variant.param_keeper.extra
-    read_param, write_param = variant.param_keeper.read, variant.param_keeper.write
+    master_format = variant.param_rounding.extra
+    read_param, write_param = variant.param_rounding.read, variant.param_rounding.write
     average_format, maths = variant.average, variant.maths
-    read_grads = (PAIRS if variant.param_keeper is PAIRS else NEAREST).read
+    read_grads = (PAIRS if variant.param_rounding is PAIRS else NEAREST).read
     is_streaming = not variant.is_sparse
 
     @inline
@@ -163,7 +163,7 @@ def _shared(variant: Variant) -> _Shared:
 def _in_floats(variant: Variant) -> tuple[Inline, Inline]:
     fetch, read, write = _shared(variant)
     rule, slots_of = evaluator(variant.update.elements), addresses_of(variant, variant.slot)
-    read_slots, keep, maths = variant.slot_keeper.read, variant.slot_keeper.write, variant.maths
+    read_slots, keep, maths = variant.slot_rounding.read, variant.slot_rounding.write, variant.maths
     rows = variant.slots
 
     @inline

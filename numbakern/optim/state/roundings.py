@@ -1,11 +1,11 @@
 """How a weight or a moment is kept in 16 bits without losing small updates.
 
-A keeper is a pair of kernel functions:
+A rounding is a pair of kernel functions:
 
     read(values, extra, count) -> vector
     write(values, extra, vector, count, noise)
 
-`values` points at the tensor, `extra` at whatever else the keeper stores, and `noise` holds 16
+`values` points at the tensor, `extra` at whatever else the rounding stores, and `noise` holds 16
 random bits in each lane.
 """
 
@@ -139,16 +139,16 @@ def _write_copy(values: Pointer, extra: Pointer, x: Vector, count: int, noise: V
 
 
 @dataclass(frozen=True, eq=False)
-class Keeper:
+class Rounding:
     name: str
     read: Callable[..., Any] = field(repr=False)
     write: Callable[..., Any] = field(repr=False)
     extra: Format = ABSENT
 
 
-NEAREST = Keeper("nearest", _read, _write_nearest)
+NEAREST = Rounding("nearest", _read, _write_nearest)
 # In place of NEAREST, where all that a step reads and writes is bfloat16.
-PAIRS = Keeper("nearest, in pairs", _read_pairs, _write_pairs)
-STOCHASTIC = Keeper("stochastic", _read, _write_stochastic)  # bfloat16
-SPLIT_MASTER = Keeper("split master", _read_split, _write_split, INT16)  # bfloat16
-COPIED_MASTER = Keeper("copied master", _read_copy, _write_copy, FLOAT32)  # float16
+PAIRS = Rounding("nearest, in pairs", _read_pairs, _write_pairs)
+STOCHASTIC = Rounding("stochastic", _read, _write_stochastic)  # bfloat16
+SPLIT_MASTER = Rounding("split master", _read_split, _write_split, INT16)  # bfloat16
+COPIED_MASTER = Rounding("copied master", _read_copy, _write_copy, FLOAT32)  # float16

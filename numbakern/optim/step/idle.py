@@ -7,7 +7,7 @@ from typing import Any
 PATIENCE = 100
 
 
-class Attendance:
+class IdleParameters:
     """It outlives a plan. While it varies, plans cover the idle parameters too."""
 
     def __init__(self) -> None:

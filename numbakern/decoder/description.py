@@ -61,7 +61,7 @@ class Block(NamedTuple):
 
     def plan(self, planner: Planner, model: "Description", stream: Stream) -> Stream:
         if self.norm:
-            self.norm.plan_after_sum(planner, stream, planner.rows)
+            self.norm.plan_after_sum(planner, stream)
         else:
             planner.each(
                 norm_kernel, stream.summed(NormJob(stream.total, 0, model.dim)), planner.rows
@@ -135,14 +135,26 @@ class Description(NamedTuple):
             shares=planner.room(self.streams),
         )
         look_up(planner, self.embedding, planner.ids, stream.change, planner.rows)
-        for block in self.blocks:
+        # After the last state, a token bears on no other, and matters only if it gets logits.
+        has_state = [bool(block.states(self, 1, self.dtype)) for block in self.blocks]
+        last = max((number + 1 for number, flag in enumerate(has_state) if flag), default=0)
+        stream = self._plan_blocks(planner, self.blocks[:last], stream)
+        if not planner.shape.kept:
+            return
+        if planner.shape.kept < planner.rows:
+            stream = stream.narrowed(planner, self.dim, self.streams)
+        stream = self._plan_blocks(planner, self.blocks[last:], stream)
+        self.norm.plan_after_sum(planner, stream, self.logit_gain)
+        project(planner, stream.normed, [self.head], [Logits()])
+        if self.logit_cap:
+            size = planner.rows * self.head.width
+            apply(planner, capped, Logits(), Logits(), size, self.logit_cap)
+
+    def _plan_blocks(self, planner: Planner, blocks: tuple[Any, ...], stream: Stream) -> Stream:
+        for block in blocks:
             with planner.block():
                 stream = block.plan(planner, self, stream)
-        if kept := planner.shape.kept:
-            self.norm.plan_after_sum(planner, stream, kept, planner.kept, self.logit_gain)
-            project(planner, stream.normed, [self.head], [Logits()], kept)
-            if self.logit_cap:
-                apply(planner, capped, Logits(), Logits(), kept * self.head.width, self.logit_cap)
+        return stream
 
 
 def tensors_in(part: Any) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from ..runtime.threads import threads
 from ..runtime.views import flat
 from .cache import Cache
 from .description import Description, tensors_in
-from .planning import Plan, Planner, Shape
+from .planning import Inputs, Plan, Planner, Shape
 from .step import Sequence
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
@@ -164,34 +164,15 @@ class Decoder:
         return _Part(ids, cache, keep, positions, _mask(mask, batch, cache.length + ids.shape[1]))
 
     def _step(self, parts: list[_Part]) -> Tensor:
-        sequences: list[int] = []
-        kept: list[int] = []
-        caches, rows = [], 0
-        for ids, cache, keep, _, mask in parts:
-            tokens = ids.shape[1]
-            states = cache.reserve(tokens)
-            for row in range(cache.batch):
-                sequence = Sequence(
-                    first_row=rows,
-                    tokens=tokens,
-                    past=cache.length,
-                    mask=0 if mask is None else mask[row].ctypes.data,
-                    states=states[row].ctypes.data,
-                    is_long=cache.is_long,
-                )
-                sequences += sequence
-                caches.append(cache)
-                rows += tokens
-                kept += range(rows - keep, rows)
+        states = [part.cache.reserve(part.ids.shape[1]) for part in parts]
+        caches = [part.cache for part in parts for _ in range(part.cache.batch)]
+        inputs, kept = [_inputs(parts, states, False)], sum(p.keep * len(p.ids) for p in parts)
+        rows = len(inputs[0].ids)
+        if 0 < kept < rows:
+            inputs.append(_inputs(parts, states, True))
         has_mask = any(part.mask is not None for part in parts)
-        key, plan = self._take_plan(Shape(rows, len(caches), len(kept), has_mask))
-        inputs = (
-            np.concatenate([part.ids.ravel() for part in parts]),
-            np.concatenate([part.positions.ravel() for part in parts]),
-            np.array(kept, np.int64),
-            np.array(sequences, np.int64),
-        )
-        logits = torch.empty(len(kept), self.vocabulary, dtype=self.description.dtype, device="cpu")
+        key, plan = self._take_plan(Shape(rows, len(caches), kept, has_mask))
+        logits = torch.empty(kept, self.vocabulary, dtype=self.description.dtype, device="cpu")
         scratch = borrow(plan.scratch_bytes)
         for part in parts:
             part.cache.is_torn = part.cache.is_overwritten
@@ -222,6 +203,30 @@ class Decoder:
             model.plan(planner := Planner(shape, model.dtype))
             plan = Plan(planner, work=shape.rows * len(model.blocks) * model.dim**2)
         return key, plan
+
+
+def _inputs(parts: list[_Part], states: list[np.ndarray], only_kept: bool) -> Inputs:
+    """The kept rows of a sequence are its last, so they are a sequence with a longer past."""
+    words: Any = Inputs([], [], [], [])
+    rows = 0
+    for (ids, cache, keep, positions, mask), records in zip(parts, states, strict=True):
+        tokens = ids.shape[1]
+        skipped = tokens - keep if only_kept else 0
+        for row in range(cache.batch):
+            sequence = Sequence(
+                first_row=len(words.ids),
+                tokens=tokens - skipped,
+                past=cache.length + skipped,
+                mask=0 if mask is None else mask[row].ctypes.data,
+                states=records[row].ctypes.data,
+                is_long=cache.is_long,
+            )
+            words.sequences.extend(sequence)
+            words.ids.extend(ids[row, skipped:].tolist())
+            words.positions.extend(positions[row, skipped:].tolist())
+            words.rows.extend(range(rows + skipped, rows + tokens))
+            rows += tokens
+    return Inputs(*(np.array(own, np.int64) for own in words))
 
 
 def _array(integers: Tensor) -> np.ndarray:

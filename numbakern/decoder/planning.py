@@ -35,6 +35,15 @@ class Shape(NamedTuple):
     has_mask: bool
 
 
+class Inputs(NamedTuple):
+    """What Python hands a step, as int64: for each row but `sequences`."""
+
+    ids: Any
+    positions: Any
+    sequences: Any
+    rows: Any  # its number among all
+
+
 class Stop(NamedTuple):
     """What Python does when a call stops the step, and from which call the step then goes on.
 
@@ -51,14 +60,23 @@ class Planner:
         self.calls: list[Call] = []
         self.stops: dict[int, Stop] = {}
         self.tables: list[tuple[Table, list[Any], Any]] = []  # with their words, and their records
-        # Python fills these with int64. The last has the numbers of the rows that get logits.
-        self.ids, self.positions, self.kept = (self.room(2) for _ in range(3))
-        self.sequences = Sequences(
-            self.bytes(8 * SEQUENCE_WORDS * shape.sequences), shape.sequences
-        )
+        # Of all rows and, if they are fewer, of those that get logits.
+        self.inputs = [self._room_for_inputs() for _ in range(1 + (0 < shape.kept < shape.rows))]
+        self.ids, self.positions, self.sequences, _ = self.inputs[0]
         self.left: dict[int, Any] = {}  # what blocks have left for later ones, by their ids
         self._shared: dict[Hashable, Room] = {}
         self._floor = self._states = self._state_words = 0
+
+    def _room_for_inputs(self) -> Inputs:
+        count = self.shape.sequences
+        sequences = Sequences(self.bytes(8 * SEQUENCE_WORDS * count), count)
+        return Inputs(self.room(2), self.room(2), sequences, self.room(2))
+
+    def narrow(self) -> Room:
+        """Go on with only the rows that get logits. Returns where their former numbers lie."""
+        self.ids, self.positions, self.sequences, numbers = self.inputs[1]
+        self.rows, self._shared = self.shape.kept, {}
+        return numbers
 
     def room(self, width: int, rows: int | None = None) -> Room:
         """For float32 [rows, width], until the end of the block that is being planned."""
@@ -140,18 +158,20 @@ class Plan:
 
     def run(
         self,
-        inputs: tuple[Table, Table, Table, Table],
+        inputs: list[Inputs],
         caches: list[Cache],
         scratch: View,
         logits: int,
     ) -> None:
-        """`inputs` are the ids, positions, kept rows and sequences, and `caches` the last ones'."""
+        """`caches` has each sequence's."""
         planner, first = self._planner, 0
         self._rooms.move_to(scratch.ctypes.data)
         self._logits.move_to(logits)
-        places = planner.ids, planner.positions, planner.kept, planner.sequences.each
-        for at, values in zip(places, inputs, strict=True):
-            scratch[at : at + values.nbytes] = values.view(np.int8)
+        for places, given in zip(planner.inputs, inputs, strict=True):
+            for at, values in zip(
+                places._replace(sequences=places.sequences.each), given, strict=True
+            ):
+                scratch[at : at + values.nbytes] = values.view(np.int8)
         while stopped := decode(self._calls, first, self._work, scratch):
             result, number = divmod(stopped, len(planner.calls))
             handle, first = planner.stops[number]

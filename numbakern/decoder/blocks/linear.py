@@ -187,21 +187,21 @@ def _order(weight: Tensor, name: str) -> np.ndarray | None:
     return None if (order := getattr(weight, name, None)) is None else order.numpy().copy()
 
 
-def _project_whole(planner: Planner, x: Room, layers: list[tuple[Linear, Room]], rows: int) -> None:
+def _project_whole(planner: Planner, x: Room, layers: list[tuple[Linear, Room]]) -> None:
     products: dict[Room, list[Projection]] = {}  # by their input
     packed: dict[tuple[Room, Form], Room] = {}
-    reorders, terms, batches = [], [], one_matrix(rows)
+    reorders, terms, batches = [], [], one_matrix(rows := planner.rows)
     for layer, out in layers:
         weights, rounding, source, product = layer.stored, layer.rounding(planner), x, out
         width, channels = weights.shape
         if (order := _order(layer.weight, "column_order")) is not None:
-            source = planner.room(channels, rows)
-            gather(planner, x, channels, order.argsort(), rows, source, Typed())
+            source = planner.room(channels)
+            gather(planner, x, channels, order.argsort(), source, Typed())
         if packs := (key := (source, rounding.form(weights.format))) not in packed:
             packed[key] = planner.bytes(rows * key[1].row_bytes(channels))
         if (order := _order(layer.weight, "row_order")) is not None:
-            weights, product = weights._replace(bias=None), planner.room(width, rows)
-            reorders.append((product, width, order, rows, out, floats_of(layer.bias)))
+            weights, product = weights._replace(bias=None), planner.room(width)
+            reorders.append((product, width, order, out, floats_of(layer.bias)))
         if layer.low_rank:
             term = Term.of(layer.low_rank).planned(planner.arena, rows)
             terms.append(Adapter(term, planner.floats(out)))
@@ -218,20 +218,18 @@ def _project_whole(planner: Planner, x: Room, layers: list[tuple[Linear, Room]],
         planner.call(adapters, Adapters(planner.floats(x), batches, table, len(terms)))
 
 
-def project(
-    planner: Planner, x: Room, layers: Sequence[Linear], outs: Sequence[Room], rows: int = 0
-) -> None:
-    """Plan out = layer(x) for each, on the first `rows` of x, which by default are all."""
+def project(planner: Planner, x: Room, layers: Sequence[Linear], outs: Sequence[Room]) -> None:
+    """Plan out = layer(x) for each."""
     wholes: dict[tuple[int, ...], tuple[Linear, Room]] = {}
-    rows, parts = rows or planner.rows, []
+    parts = []
     for layer, out in zip(layers, outs, strict=True):
         key, width = tuple(map(id, layer[:3])), len(layer.weight)
         if key not in wholes:
-            wholes[key] = layer, planner.room(width, rows) if layer.rows else out
+            wholes[key] = layer, planner.room(width) if layer.rows else out
         if wholes[key][1] is not out:
             order = np.concatenate([np.arange(r.start, r.stop, r.step) for r in layer.spans])
-            parts.append((wholes[key][1], width, order, rows, out, Typed()))
-    _project_whole(planner, x, [*wholes.values()], rows)
+            parts.append((wholes[key][1], width, order, out, Typed()))
+    _project_whole(planner, x, [*wholes.values()])
     for part in parts:
         gather(planner, *part)
 

@@ -181,7 +181,7 @@ class NGrams(NamedTuple):
         look_up(planner, self.table, places, found, rows * heads)
         project(planner, found, (self.key, self.value), (keys, values))
         self.key_norm.plan(planner, keys, keys, rows * size)
-        queries = plan_sum(planner, stream, self.query_norm, rows)
+        queries = plan_sum(planner, stream, self.query_norm)
         admit = AdmitJob(queries, keys, values, model.streams, model.dim)
         planner.each(admit_kernel, admit, rows * model.streams)
         apply(planner, added, stream.total, admitted := masked(planner, keys, size), rows * size)

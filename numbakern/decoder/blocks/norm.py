@@ -9,7 +9,6 @@ from ...codegen import (
     FLOAT32,
     LANES,
     Floats,
-    Integers,
     Singles,
     Typed,
     exists,
@@ -22,6 +21,7 @@ from ...codegen import (
 )
 from ...quantized.stored import check_rows
 from ...runtime.tensors import FLOAT_DTYPES, floats_of
+from ..kernels.elements import picked
 from ..planning import Planner, Room
 
 WIDTH = 2 * LANES
@@ -33,7 +33,7 @@ class NormJob(NamedTuple):
     total: Singles  # [rows, width]
     change: Singles  # the same
     width: int
-    out: Singles = 0  # [tasks, width], or null for the sum alone
+    out: Singles = 0  # the same, or null for the sum alone
     weight: Floats = Typed()  # [runs, width]; tasks take its runs in turn
     runs: int = 1
     offset: float = 0.0
@@ -42,12 +42,11 @@ class NormJob(NamedTuple):
     kept: Singles = 0  # as the total, or null
     gain: float = 1.0
     scale: Floats = Typed()  # one number, or null
-    rows: Integers = 0  # which one each task takes, or null for all in order
 
 
 @kernel
 def norm_kernel(job: NormJob, task: int) -> None:
-    start = (job.rows[task] if exists(job.rows) else task) * job.width
+    start = task * job.width
     squares, scale = fill(0.0, FLOAT32, WIDTH), job.scale[0] if exists(job.scale) else 1.0
     for k in range(0, job.width, WIDTH):
         x = load(job.change + (start + k), job.width - k, WIDTH) * job.gain
@@ -63,7 +62,7 @@ def norm_kernel(job: NormJob, task: int) -> None:
     for k in range(0, job.width if exists(job.out) else 0, WIDTH):
         x = load(job.total + (start + k), job.width - k, WIDTH) * (job.out_gain / size)
         x *= load(weight + k, job.width - k, WIDTH) + job.offset
-        store(job.out + (task * job.width + k), x, job.width - k)
+        store(job.out + (start + k), x, job.width - k)
 
 
 class Stream(NamedTuple):
@@ -87,6 +86,19 @@ class Stream(NamedTuple):
         return job._replace(
             change=self.change, kept=self.kept, gain=self.gain, scale=floats_of(self.scale)
         )
+
+    def narrowed(self, planner: Planner, dim: int, streams: int) -> "Stream":
+        """The rows that get logits, with which `planner` then goes on."""
+        numbers = planner.narrow()
+        total, change, shares = (
+            picked(planner, x, width, numbers)
+            for x, width in (
+                (self.total, streams * dim),
+                (self.change, dim),
+                (self.shares, streams),
+            )
+        )
+        return self._replace(total=total, kept=self.kept and total, change=change, shares=shares)
 
 
 class Norm(NamedTuple):
@@ -133,9 +145,6 @@ class Norm(NamedTuple):
         """For so many values in all."""
         planner.each(norm_kernel, self.job(x, out), size // self.width)
 
-    def plan_after_sum(
-        self, planner: Planner, stream: Stream, count: int, rows: int = 0, gain: float = 1.0
-    ) -> None:
-        """For the `count` rows whose numbers lie at `rows`, or for the first ones."""
+    def plan_after_sum(self, planner: Planner, stream: Stream, gain: float = 1.0) -> None:
         job = stream.summed(self.job(stream.total, stream.normed))
-        planner.each(norm_kernel, job._replace(out_gain=gain * self.gain, rows=rows), count)
+        planner.each(norm_kernel, job._replace(out_gain=gain * self.gain), planner.rows)

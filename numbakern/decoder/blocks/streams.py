@@ -10,7 +10,6 @@ from torch.nn import functional
 from ...codegen import (
     FLOAT32,
     LANES,
-    Integers,
     Singles,
     exists,
     fill,
@@ -32,21 +31,20 @@ if TYPE_CHECKING:
 
 
 class SpreadJob(NamedTuple):
-    """out[task, s] = kept[row, s] + gain * 2 sigmoid(shares[row, s] / streams) * change[row]"""
+    """out[row, s] = kept[row, s] + gain * 2 sigmoid(shares[row, s] / streams) * change[row]"""
 
     kept: Singles  # [rows, streams, width], or null
     change: Singles  # [rows, width]
     shares: Singles  # [rows, streams], or null for all of the change
     gain: float
-    rows: Integers  # which one each task takes, or null for all in order
     out: Singles
     streams: int
     width: int
 
 
 @kernel
-def spread_kernel(job: SpreadJob, task: int) -> None:
-    row, width = job.rows[task] if exists(job.rows) else task, job.width
+def spread_kernel(job: SpreadJob, row: int) -> None:
+    width = job.width
     for s in range(job.streams):
         at, gain = row * job.streams + s, job.gain
         if exists(job.shares):
@@ -55,24 +53,23 @@ def spread_kernel(job: SpreadJob, task: int) -> None:
             x = load(job.change + (row * width + k), width - k) * gain
             if exists(job.kept):
                 x += load(job.kept + (at * width + k), width - k)
-            store(job.out + ((task * job.streams + s) * width + k), x, width - k)
+            store(job.out + (at * width + k), x, width - k)
 
 
-def plan_sum(planner: Planner, stream: Stream, norm: Norm, count: int, rows: int = 0) -> Room:
-    """Bring the streams up to date, unless only some `rows` are wanted. Returns them normalised."""
-    normed = planner.room(size := len(norm.weight), count)
+def plan_sum(planner: Planner, stream: Stream, norm: Norm) -> Room:
+    """Bring the streams up to date. Returns them normalised."""
+    normed = planner.room(size := len(norm.weight))
     job = SpreadJob(
         kept=stream.kept,
         change=stream.change,
         shares=stream.shares if stream.has_shares else 0,
         gain=stream.gain,
-        rows=rows,
-        out=(total := normed if rows else stream.total),
+        out=stream.total,
         streams=size // norm.width,
         width=norm.width,
     )
-    planner.each(spread_kernel, job, count)
-    norm.plan(planner, total, normed, count * size)
+    planner.each(spread_kernel, job, planner.rows)
+    norm.plan(planner, stream.total, normed, planner.rows * size)
     return normed
 
 
@@ -117,23 +114,17 @@ class Mixer(NamedTuple):
         self.up.check(f"{name}.up", streams * dim, rank)
 
     def plan_after_sum(
-        self,
-        planner: Planner,
-        stream: Stream,
-        count: int,
-        rows: int = 0,
-        gain: float = 1.0,
-        shares: Linear | None = None,
+        self, planner: Planner, stream: Stream, gain: float = 1.0, shares: Linear | None = None
     ) -> None:
         """As a `Norm`'s. `shares` is projected beside `down`, for the next sum."""
-        normed = plan_sum(planner, stream, self.norm, count, rows)
-        thin, gates = planner.room(self.down.width, count), planner.room(self.up.width, count)
+        normed = plan_sum(planner, stream, self.norm)
+        thin, gates = planner.room(self.down.width), planner.room(self.up.width)
         layers = [self.down, shares] if shares else [self.down]
-        project(planner, normed, layers, [thin, stream.shares][: len(layers)], count)
-        apply(planner, gated, thin, thin, count * self.down.width, 1 / self.streams)
-        project(planner, thin, [self.up], [gates], count)
+        project(planner, normed, layers, [thin, stream.shares][: len(layers)])
+        apply(planner, gated, thin, thin, planner.rows * self.down.width, 1 / self.streams)
+        project(planner, thin, [self.up], [gates])
         job = MeanJob(normed, gates, gain, stream.normed, self.streams, self.norm.width)
-        planner.each(mean_kernel, job, count)
+        planner.each(mean_kernel, job, planner.rows)
 
 
 class StreamsBlock(NamedTuple):
@@ -157,6 +148,6 @@ class StreamsBlock(NamedTuple):
         return self.body.states(model, batch, dtype)
 
     def plan(self, planner: Planner, model: "Description", stream: Stream) -> Stream:
-        self.mixer.plan_after_sum(planner, stream, planner.rows, shares=self.shares)
+        self.mixer.plan_after_sum(planner, stream, shares=self.shares)
         self.body.plan(planner, model, stream.normed, stream.change)
         return stream._replace(kept=stream.total, gain=1.0, has_shares=True)

@@ -13,6 +13,7 @@ from ...codegen import (
     Task,
     Typed,
     Vector,
+    copy,
     exists,
     inline,
     kernel,
@@ -108,7 +109,9 @@ def gather_kernel(job: GatherJob, row: int) -> None:
         store(out + k, load(out + k, left) + load(job.bias + k, left), left)
 
 
-def runs(planner: Planner, start: Room, row_stride: int, places: Sequence[int]) -> Runs:
+def runs(
+    planner: Planner, start: Room, row_stride: int, places: Sequence[int] | np.ndarray
+) -> Runs:
     return Runs(start, row_stride, planner.keep(np.array(places, np.int64)))
 
 
@@ -117,14 +120,34 @@ def copy_runs(planner: Planner, source: Runs, out: Runs, count: int, width: int)
 
 
 def gather(
-    planner: Planner, x: Room, width: int, order: np.ndarray, rows: int, out: Room, bias: Typed
+    planner: Planner, x: Room, width: int, order: np.ndarray, out: Room, bias: Typed
 ) -> None:
     """Plan out = x[:, order] + bias, for x [rows, width]. Neighbours are copied together."""
     breaks = np.flatnonzero(np.diff(order) != 1) + 1
     run = int(np.gcd.reduce(breaks, initial=len(order)))
-    source = runs(planner, x, width, order[::run])  # type: ignore[arg-type]
-    target = runs(planner, out, len(order), np.arange(0, len(order), run))  # type: ignore[arg-type]
-    planner.each(gather_kernel, GatherJob(source, target, len(order) // run, run, bias), rows)
+    source = runs(planner, x, width, order[::run])
+    target = runs(planner, out, len(order), np.arange(0, len(order), run))
+    planner.each(
+        gather_kernel, GatherJob(source, target, len(order) // run, run, bias), planner.rows
+    )
+
+
+class PickJob(NamedTuple):
+    x: Singles
+    numbers: Integers
+    out: Singles
+    width: int
+
+
+@kernel
+def pick_kernel(job: PickJob, row: int) -> None:
+    copy(job.out + row * job.width, job.x + job.numbers[row] * job.width, job.width)
+
+
+def picked(planner: Planner, x: Room, width: int, numbers: Room) -> Room:
+    """x[numbers], for numbers that are known only when the step runs."""
+    planner.each(pick_kernel, PickJob(x, numbers, out := planner.room(width), width), planner.rows)
+    return out
 
 
 class MaskJob(NamedTuple):

@@ -21,7 +21,6 @@ import numpy as np
 
 from .._version import __version__
 from ._compat import overloads_of
-from .hints import Pointer, Vector
 from .target import TARGET
 
 # Their code is covered by their version.
@@ -128,8 +127,8 @@ class _Walk:
             return value.symbol, repr(value.sig)
         if hasattr(value, "__wrapped__"):  # inline, an operation, or a user's @njit
             return walk((value.__wrapped__, getattr(value, "targetoptions", None)))
-        if value is Vector or value is Pointer:
-            return value.__name__
+        if isinstance(value, type) and value.__module__.startswith(f"{__package__}."):
+            return value.__name__  # TOOLCHAIN covers it
         is_named = isinstance(value, (type, BuiltinFunctionType, np.ufunc))
         if is_named and _is_library(module := getattr(value, "__module__", "numpy")):
             return module, value.__name__

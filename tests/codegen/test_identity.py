@@ -9,7 +9,7 @@ import torch
 from numba.extending import overload
 
 from numbakern.cli import warmup
-from numbakern.codegen import FLOAT16, Singles, inline, kernel, packer
+from numbakern.codegen import FLOAT16, Native, Singles, identity, inline, kernel, packer
 from numbakern.decoder.kernels import decoding, heads, prompts
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from tests.support import run_kernel
@@ -76,6 +76,9 @@ def test_every_kernel_of_ours_has_a_steady_key_of_its_own():
     attention = decoding.decode_kernel(FLOAT16, wide), prompts.prompt_kernel(FLOAT16, wide)
     formats = [k for name in WEIGHT_FORMATS if name != "int8" for k in warmup.format_kernels(name)]
     ours = {*warmup.layer_kernels(), *warmup.optimizer_kernels(), *formats, *attention}
+    modules = [module for name, module in sys.modules.items() if name.startswith("numbakern.")]
+    ours |= {each for m in modules for each in vars(m).values() if isinstance(each, Native)}
     symbols = [kernel.symbol for kernel in ours]
+    identity._record.cache_clear()
     assert symbols == [kernel.symbol for kernel in ours]
     assert len(set(symbols)) == len(ours)

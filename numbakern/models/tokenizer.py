@@ -4,13 +4,8 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
-from functools import cached_property, lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import cached_property
+from typing import Any
 
 Message = Mapping[str, Any]
 Templates = str | dict[str, str] | None
@@ -23,36 +18,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
-
-
-class _Generation(Extension):
-    """`{% generation %}` only marks the assistant's text, for training."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-@lru_cache(maxsize=8)
-def _compiled(template: str) -> jinja2.Template:
-    """In a sandbox, with what templates expect of transformers."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return sandbox.from_string(template)
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -96,6 +61,10 @@ class Tokenizer:
     def specials(self) -> dict[int, str]:
         """The spellings of the tokens that are no text, by their ids."""
         return {number: token.content for number, token in self.added.items() if token.special}
+
+    def prepare(self) -> None:
+        """Build now what a GGUF file's backend would put off until it has seen much text."""
+        getattr(self.backend, "whole", None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A special token's spelling is that token."""
@@ -142,12 +111,14 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         """The template's text. By default it ends by asking for an answer."""
+        from .rendering import rendered
+
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         roles = {role: spelling for role, spelling in self.roles.items() if spelling is not None}
         source = self.template(bool(variables.get("tools")))
         try:
-            return _compiled(source).render(roles | usual | variables | {"messages": messages})
-        except (jinja2.TemplateError, TypeError, LookupError, ArithmeticError) as error:
+            return rendered(source, roles | usual | variables | {"messages": messages})
+        except ValueError as error:
             reason = str(error).replace(self._mark, "")
             raise ValueError(
                 f"the model's chat template refuses these messages: {reason}"

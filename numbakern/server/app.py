@@ -112,6 +112,7 @@ class Server(uvicorn.Server):
 def serve(
     engine: Engine, settings: Settings, listener: socket.socket, on_ready: Callable[[], None]
 ) -> None:
+    engine.tokenizer.prepare()  # or it would stall every answer in the middle of some request
     server = Server(engine, settings, listener)
     on_ready()
     server.answer()

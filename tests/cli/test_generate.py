@@ -10,7 +10,9 @@ from peft import LoraConfig, get_peft_model
 import numbakern
 from numbakern.cli import compiling, main, prompts
 from numbakern.codegen import Native, cache
+from tests.support import finish, start_python
 from tests.tiny_chat import saved_chat
+from tests.tiny_gguf import tiny_gguf
 from tests.tiny_models import tiny_model
 
 
@@ -122,3 +124,21 @@ def test_only_a_terminal_sees_kernels_compile(is_terminal, capsys, monkeypatch):
         Native(double).store()
     Native(double).store()
     assert capsys.readouterr().err.count("(double)") == is_terminal
+
+
+@pytest.mark.slow
+def test_a_short_prompt_waits_for_nothing_heavy(tmp_path):
+    code = """if True:
+        import sys
+        from numbakern.cli import main
+        from numbakern.models.gguf.deferred import Deferred
+
+        def imported():
+            return {"jinja2", "llguidance", "fastapi", "transformers"} & sys.modules.keys()
+
+        Deferred.whole = property(lambda _: sys.exit("the whole tokenizer was built"))
+        asking = ["generate", sys.argv[1], "--prompt", "Hello", "--max-new-tokens", "2"]
+        assert (main([*asking, "--raw"]), imported()) == (0, set()), imported()
+        assert (main(asking), imported()) == (0, {"jinja2"}), imported()
+    """
+    finish(start_python("-c", code, tiny_gguf(tmp_path / "a.gguf", "qwen2_moe", "Q8_0")))

@@ -1,17 +1,22 @@
 """`serve` as a process, on loopback. What it answers is tested in tests/server."""
 
+import json
 import signal
 import socket
+import sys
 from contextlib import closing, contextmanager
 
 import openai
 import pytest
 from peft import LoraConfig, get_peft_model
 
+from numbakern import Engine
 from numbakern.cli import main
+from numbakern.server import Settings, serve
 from tests.server.support import connected, opened
 from tests.support import start_python
 from tests.tiny_chat import saved_chat, user
+from tests.tiny_gguf import tiny_gguf
 from tests.tiny_models import tiny_model
 
 # The command, in a process where importing transformers fails.
@@ -88,3 +93,15 @@ def test_a_bad_flag_is_named(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["serve", "model", flag])
     assert f"argument {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
+def test_a_gguf_files_tokenizer_is_built_first_and_serves_grammars(tmp_path):
+    engine = Engine(tiny_gguf(tmp_path / "a.gguf", "qwen2_moe", "Q8_0"))
+    format = {"type": "json_schema", "json_schema": {"schema": {"const": "é字"}}}
+    assert json.loads(engine.chat([user()], response_format=format, max_new_tokens=99)) == "é字"
+    assert "whole" not in vars(engine.tokenizer.backend)
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(SystemExit):
+        serve(engine, Settings("heron"), listener, on_ready=sys.exit)
+    assert "whole" in vars(engine.tokenizer.backend)
+    tokens = engine.prompt([user("<|im_end|>")]).tokens
+    assert sum(engine.tokenizer.specials.get(token) == "<|im_end|>" for token in tokens) == 1

@@ -75,7 +75,7 @@ class Tokenizer:
 
     def piece(self, token: int) -> str | None:
         """As the vocabulary lists it."""
-        return self.backend.id_to_token(token) if self.backend else None
+        return self.backend.id_to_token(token)
 
     def spell(self, token: int, before: Sequence[int] = ()) -> bytes:
         """What it adds in the middle of a text, which may be only part of a character."""
@@ -86,6 +86,8 @@ class Tokenizer:
         text = self.decode([*context, token], False)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece) and not text.endswith(piece):
             return bytes.fromhex(piece[3:5])
+        if re.fullmatch("[\x80-\xff]", piece) and piece not in self.decode([token], False):
+            return piece.encode("latin-1")  # ByT5's way to list a byte
         return text[len(self.decode(context, False)) :].encode()
 
     @cached_property
@@ -134,12 +136,15 @@ class Tokenizer:
         """What `escape` has been over stays text. Only the rest has special tokens."""
         if self._mark not in text:
             return self.encode(text, add_special_tokens=False)
+        return self._encode_marked(text)
+
+    def _encode_marked(self, text: str) -> list[int]:
         return _encode(self._unmarking, text, add_special_tokens=False)
 
     @cached_property
     def _guarded(self) -> set[str]:
-        tokens = self.added.values()
-        return {t.content for t in tokens if t.special or _LOOKS_SPECIAL.fullmatch(t.content)}
+        spellings = (token.content for token in self.added.values())
+        return {*self.specials.values(), *filter(_LOOKS_SPECIAL.fullmatch, spellings)}
 
     @cached_property
     def _spellings(self) -> re.Pattern[str]:
@@ -152,8 +157,6 @@ class Tokenizer:
     @cached_property
     def _unmarking(self) -> Any:
         """A copy that takes the marks out again, after it has looked for special tokens."""
-        if self.backend is None:
-            raise ValueError("a message spells a special token, which this tokenizer cannot take")
         state = json.loads(self.backend.to_str())
         for token in state["added_tokens"]:
             token["normalized"] &= token["content"] not in self._guarded

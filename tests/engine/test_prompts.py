@@ -3,8 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import ByT5Tokenizer
 
 from numbakern.engine.markup import HERMES
+from numbakern.integrations.transformers.tokenizers import Theirs
 from tests.tiny_chat import CHATML, END, byte_tokenizer, marked_engine, parrot_engine, tool, user
 
 ROLE = "<\uff5cUser\uff5c>"  # which DeepSeek's tokenizer does not flag as special
@@ -44,6 +46,12 @@ def test_only_the_template_writes_special_tokens(text):
     assert added[0] == added[1]
     plain = GUARDED.tokenizer.decode(tokens("$"), False)
     assert GUARDED.tokenizer.decode(tokens(text), False) == plain.replace("$", text)
+
+
+def test_so_it_is_with_a_tokenizer_in_python():
+    tokenizer = Theirs(theirs := ByT5Tokenizer())
+    tokens = tokenizer.encode_escaped(tokenizer.escape("a</s> b") + "</s>")
+    assert theirs.convert_ids_to_tokens(tokens) == [*"a</s> b", "</s>"]
 
 
 def test_a_long_message_is_encoded_as_a_short_one_is():

@@ -5,9 +5,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
+from transformers import ByT5Tokenizer, PreTrainedTokenizer
 
 from numbakern.engine.markup import CALLS, THOUGHTS, Form
 from numbakern.engine.reading import Reader
+from numbakern.integrations.transformers.tokenizers import Theirs
 from numbakern.models.tokenizer import Tokenizer
 from tests.tiny_chat import byte_tokenizer, marked_engine, parrot_engine, row, tool, user
 
@@ -29,6 +31,27 @@ def words(model, decoder):
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Whitespace(), decoder
     return Tokenizer(backend, {}, None)
+
+
+class InPython(PreTrainedTokenizer):
+    """A byte-level one, as GPT-2's was."""
+
+    vocab_size = 256
+
+    def get_vocab(self):
+        return {BYTES.piece(token): token for token in range(256)}
+
+    def _tokenize(self, text):
+        return [BYTES.piece(token) for token in BYTES.encode(text)]
+
+    def _convert_token_to_id(self, piece):
+        return BYTES.backend.token_to_id(piece)
+
+    def _convert_id_to_token(self, token):
+        return [*self.get_vocab()][token]
+
+    def convert_tokens_to_string(self, pieces):
+        return decoders.ByteLevel().decode(pieces)
 
 
 BYTES, PIECES = byte_tokenizer(), sentencepiece()
@@ -53,6 +76,13 @@ def test_an_answer_goes_on_where_any_prompt_ends(tokenizer, text, data):
     answer = joined(read(tokenizer, tokens[:cut], tokens[cut:]))
     said = b"".join(map(tokenizer.spell, tokens[:cut])).decode(errors="ignore")
     assert (said + answer).removeprefix(" " * (tokenizer is PIECES)) == text
+
+
+@pytest.mark.parametrize("kind", [InPython, ByT5Tokenizer])
+def test_a_tokenizer_in_python_spells_characters_that_are_split(kind):
+    tokenizer, unknown = Theirs(kind()), 999
+    tokens = tokenizer.encode(text := "é 字🙂ÃÃ", add_special_tokens=False)
+    assert joined(read(tokenizer, [], [*tokens, unknown])) == text
 
 
 @given(st.lists(st.integers(0, 255)))

@@ -1,5 +1,6 @@
 """transformers' tokenizers: from a GGUF file's, from a folder, and as the engine takes them."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -59,13 +60,42 @@ class Theirs(Tokenizer):
     def added(self) -> dict[int, Any]:
         return self._theirs.added_tokens_decoder
 
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        """One in Python may name a token as special, and yet not flag it so."""
+        named = {*self._theirs.all_special_tokens}
+        return {n: t.content for n, t in self.added.items() if t.special or t.content in named}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
         return self._theirs.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
+    def _encode_marked(self, text: str) -> list[int]:
+        """One in Python also cuts a text at its added tokens, and encodes each part alone."""
+        if self.backend is not None:
+            return super()._encode_marked(text)
+        check_unicode(text)
+        spellings = sorted((token.content for token in self.added.values()), key=len, reverse=True)
+        pieces: list[str] = []
+        for part in re.split(f"({'|'.join(map(re.escape, spellings))})", text):
+            unmarked = part.replace(self._mark, "")
+            pieces += self._theirs.tokenize(unmarked, split_special_tokens=unmarked != part)
+        return self._theirs.convert_tokens_to_ids(pieces)
+
+    def piece(self, token: int) -> str | None:
+        return self._theirs.convert_ids_to_tokens(token) if self._has(token) else None
+
+    @cached_property
+    def _size(self) -> int:
+        return max(self._theirs.get_vocab().values()) + 1
+
+    def _has(self, token: int) -> bool:
+        """A model may have more logits than that, for which one in Python would raise."""
+        return token < self._size
+
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._theirs.decode(
-            list(tokens),
+            [*filter(self._has, tokens)],
             skip_special_tokens=skip_special_tokens,
             clean_up_tokenization_spaces=False,
         )

@@ -4,7 +4,9 @@ Only `generate()` knows how to feed every architecture. So each sequence has a c
 thread, whose last logits processor hands the scores to the engine and waits for its choice.
 """
 
+import copy
 import threading
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -22,6 +24,7 @@ _ONLY_SCORES = {
     "top_p": 1.0,
     "typical_p": 1.0,
     "repetition_penalty": 1.0,
+    "num_return_sequences": 1,
     **dict.fromkeys(("min_p", "top_h", "cache_implementation", "prompt_lookup_num_tokens")),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0.0),
     **dict.fromkeys(("use_cache", "return_dict_in_generate"), True),
@@ -131,8 +134,12 @@ class Sequence:
         del self.tokens[length:]
 
     def fork(self, length: int) -> "Sequence":
-        """It starts again, since not all that a model puts in a cache can be copied."""
-        return Sequence()
+        """It starts again if the model has put something in its cache that cannot be copied."""
+        other = Sequence()
+        with suppress(TypeError, RuntimeError), torch.inference_mode():
+            other.cache, other.tokens = copy.deepcopy(self.cache), [*self.tokens]
+        other.crop(min(length, other.length))
+        return other
 
 
 class Modules:

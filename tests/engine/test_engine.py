@@ -192,13 +192,14 @@ def test_a_transformers_model_answers_and_is_never_reused_wrongly(model_type, ch
     model.generation_config.update(eos_token_id=None)
     engine = Engine(model, tokenizer=tiny_tokenizer())
     first = PROMPT + engine.generate(PROMPT, max_new_tokens=4).tokens
-    prompts = [[*first, 30, 31], [*first[:6], 30, 31]]
+    prompts = [[*first[:6], 30, 31], [*first, 30, 31]]
     answers = engine.generate(prompts, max_new_tokens=5)
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = torch.tensor([prompt])
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=5)
         assert answer.tokens == expected[0, len(prompt) :].tolist()
-    assert answers[0].cached_tokens == (len(first) - 1) * (model_type in ("gpt2", "mistral"))
+    expected = {"gpt2": [6, len(first) - 1], "mistral": [0, len(first) - 1]}
+    assert [answer.cached_tokens for answer in answers] == expected.get(model_type, [0, 0])
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def _read_pairs(cursor: Cursor, pairs: Pairs, tail: str, schema: Any, form: Form
     return arguments
 
 
-def _read_call(cursor: Cursor, calls: Calls, form: Form) -> ToolCall:
+def _read_call(cursor: Cursor, calls: Calls, form: Form, is_last: bool) -> ToolCall:
     if len(sides := regex.split(_OBJECT, calls.layout)) == 2:
         before, after = sides
         cursor.expect(_loose(before))
@@ -120,7 +120,7 @@ def _read_call(cursor: Cursor, calls: Calls, form: Form) -> ToolCall:
             arguments = _read_pairs(cursor, calls.pairs, _loose(tail), form.tools.get(name), form)
         else:
             arguments = cursor.value()
-    cursor.expect(rf"{_loose(after)}|\Z")  # the arguments are whole, so a last tag may be missing
+    cursor.expect(_loose(after) + r"|\Z" * is_last)  # a model may end before the last tag
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call lacks its name or its arguments")
     if not calls.marker and name not in form.tools:
@@ -131,8 +131,11 @@ def _read_call(cursor: Cursor, calls: Calls, form: Form) -> ToolCall:
     return ToolCall(name, written.encode(errors="backslashreplace").decode(), "".join(letters))
 
 
-def read_calls(text: str, form: Form) -> tuple[list[ToolCall], int]:
-    """The whole calls that a text starts with, and where they end."""
+def read_calls(text: str, form: Form, is_last: bool = True) -> tuple[list[ToolCall], int]:
+    """The whole calls that a text starts with, and where they end.
+
+    Unless `is_last`, more text may follow, and only calls that it cannot undo are whole.
+    """
     assert form.calls
     calls, cursor, found, end = form.calls, Cursor(text), list[ToolCall](), 0
     try:
@@ -140,7 +143,7 @@ def read_calls(text: str, form: Form) -> tuple[list[ToolCall], int]:
             cursor.expect(calls.trigger)
             cursor.expect(_loose(calls.opening.removeprefix(calls.marker)))
         while True:
-            found.append(_read_call(cursor, calls, form))
+            found.append(_read_call(cursor, calls, form, is_last))
             end = cursor.at
             cursor.expect(";?" if calls.between is None else _loose(calls.between))
     except (ValueError, RecursionError):

@@ -74,6 +74,7 @@ class Reader:
         self._count, self._given, self._waiting = 0, 0, tuple[int, ...]()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._last: list[int] = []
+        self._calls_given = 0  # of those in the text that is held
         for token in prompt[-4:]:  # which may end within a character
             self._spell(token)
         self.has_ended = self.has_called = False
@@ -101,9 +102,10 @@ class Reader:
         self._count += 1
         self._hold(text := self._spell(token))
         yield from self._read(is_last=False)
-        may_be_whole = self._channel == CALL and not set(text).isdisjoint("})]>")
-        if self._form.is_single and may_be_whole:
-            self.has_ended |= bool(read_calls(self._spelled_out(self._unread.text), self._form)[0])
+        if self._channel == CALL and not set(text).isdisjoint("})]>"):  # one may be whole
+            is_single, held = self._form.is_single, self._spelled_out(self._unread.text)
+            yield from self._give_calls(calls := read_calls(held, self._form, is_single)[0])
+            self.has_ended |= is_single and bool(calls)
 
     def finish(self) -> Iterator[Part]:
         """What has been held back."""
@@ -151,8 +153,8 @@ class Reader:
         calls, end = read_calls("".join(spelled), self._form)
         self._channel, self._is_fresh, self._padding = ANSWER, bool(calls), "\n"
         if calls:
-            self.has_called, is_single = True, self._form.is_single
-            yield from (Part(CALL, call=call) for call in (calls[:1] if is_single else calls))
+            yield from self._give_calls(calls)
+            self._calls_given, is_single = 0, self._form.is_single
             end = len(text) if is_single else bisect([*accumulate(map(len, spelled))], end)
         else:
             trigger = self._switches[0][1]
@@ -162,6 +164,12 @@ class Reader:
             yield from self._give("".join(spelled[:end]), each)
         if text[end:].strip():
             self._unread.add(text[end:], sources[end:])
+
+    def _give_calls(self, calls: list[ToolCall]) -> Iterator[Part]:
+        """Of all that the held text has, those that are new."""
+        for call in calls[self._calls_given : 1 if self._form.is_single else None]:
+            self._calls_given, self.has_called = self._calls_given + 1, True
+            yield Part(CALL, call=call)
 
     def _give(self, text: str, sources: list[tuple[int, ...]]) -> Iterator[Part]:
         kept = [i for i, character in enumerate(text) if character not in self._stand_ins.values()]

@@ -148,6 +148,17 @@ def test_text_and_several_calls(calls):
 
 
 @each_format
+def test_a_call_is_streamed_once_it_is_whole(calls):
+    engine, first = engine_for(calls), ("find", ARGUMENTS)
+    engine.parrot.say(write_calls(calls, [first] * (1 if calls.between is None else 3)))
+    stream = engine.chat([user()], tools=TOOLS, stream=True)
+    call = next(stream.parts()).call
+    assert (call.name, json.loads(call.arguments)) == first
+    assert len(stream.times) - 1 <= len(engine.tokenizer.encode(write_calls(calls, [first])))
+    assert stream.result().tool_calls[0] == call
+
+
+@each_format
 def test_a_call_that_is_cut_short_is_text(calls):
     engine, said = engine_for(calls), write_calls(calls, [("find", {"city": "Paris"})])
     engine.parrot.say(said)
@@ -162,6 +173,9 @@ def test_what_only_looks_like_a_call_is_text():
     engine.parrot.say(f"I write <tool_call> first.\n{call}\nDone.")
     answer = engine.chat([user()], tools=TOOLS)
     assert (answer, called(answer)) == ("I write <tool_call> first.Done.", [("find", {})])
+    engine.parrot.say(text := call.replace("</tool_call>", "would be one."))
+    answer = engine.chat([user()], tools=TOOLS)
+    assert (answer, answer.tool_calls) == (text, [])
     engine.parrot.say(call)
     assert engine.chat([user()]) == engine.chat([user()], tools=TOOLS, tool_choice="none") == call
     engine = marked_engine(row(CALLS, "ipython"))

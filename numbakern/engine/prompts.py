@@ -62,6 +62,16 @@ def _schema(response_format: Any) -> Any:
     )
 
 
+def _named(tools: Mapping[str, Record], choice: Any) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} if name in tools:
+            return name
+    raise ValueError(
+        f"tool_choice is for {choice!r:.80}, which is none of the tools; name one as "
+        '{"type": "function", "function": {"name": ...}}'
+    )
+
+
 def _callable(tools: Mapping[str, Record], choice: Any) -> tuple[list[str], bool, bool]:
     """The tools that may be called, whether one must be, and whether only once."""
     match choice:
@@ -69,11 +79,14 @@ def _callable(tools: Mapping[str, Record], choice: Any) -> tuple[list[str], bool
             return [] if choice == "none" else [*tools], False, False
         case "required" if tools:
             return [*tools], True, False
-        case {"function": {"name": str(name)}} if name in tools:
-            return [name], True, True
+        case {"function": _}:
+            return [_named(tools, choice)], True, True
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*some]}} if some:
+            names = [_named(tools, each) for each in some]
+            return [*dict.fromkeys(names)], mode == "required", False
     raise ValueError(
-        f'tool_choice is {choice!r:.80}; give "auto" or "none", or with tools "required" or '
-        '{"type": "function", "function": {"name": ...}} for one of them'
+        f'tool_choice is {choice!r:.80}; give "auto" or "none", or with tools "required", '
+        '{"type": "function", ...} or {"type": "allowed_tools", ...}'
     )
 
 
@@ -151,7 +164,7 @@ class Prompter:
             tools={name: functions[name]["parameters"] for name in names},
             is_single=is_single or parallel_tool_calls is False,
             is_json=schema is not None,
-            is_enforced=schema is not None or bool(exact),
+            is_enforced=schema is not None or bool(exact) or 0 < len(names) < len(functions),
         )
         guide = None
         if form.is_enforced:

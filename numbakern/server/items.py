@@ -74,6 +74,16 @@ def _function(tool: Any) -> Any:
     return tool
 
 
+def _nested(choice: Any) -> Any:
+    """A chat's `tool_choice` has its fields one level down."""
+    match choice:
+        case {"type": "allowed_tools", "tools": [*tools]}:
+            return {"allowed_tools": choice | {"tools": [*map(_nested, tools)]}}
+        case dict():
+            return {"function": choice}
+    return choice
+
+
 class Reasoning(Fields):
     effort: str | None = None
     summary: str | None = None  # all of the reasoning is sent, in place of one
@@ -139,10 +149,10 @@ class ResponseBody(Body):
         return messages
 
     def chat_options(self) -> Json:
-        choice, format = self.tool_choice, self.text.format
+        format = self.text.format
         return {
             "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in self.tools],
-            "tool_choice": {"function": choice} if isinstance(choice, dict) else choice,
+            "tool_choice": _nested(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": {"type": format.get("type"), "json_schema": format},
             "reasoning_effort": self.reasoning.effort,

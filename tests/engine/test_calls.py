@@ -242,6 +242,13 @@ def test_a_strict_tool_is_enforced_once_it_is_called(calls):
     ]
 
 
+def test_only_the_allowed_tools_are_called():
+    allowed = {"mode": "required", "tools": [{"function": {"name": "find_all"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    for answer in babbled(marked_engine(HERMES), tools=TOOLS, tool_choice=choice):
+        assert {call.name for call in answer.tool_calls} == {"find_all"}
+
+
 def test_a_named_tool_is_called_once():
     choice = {"type": "function", "function": {"name": "find_all"}}
     for answer in babbled(marked_engine(HERMES), tools=TOOLS, tool_choice=choice):

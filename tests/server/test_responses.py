@@ -94,3 +94,16 @@ def test_what_it_cannot_do_is_named(client, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.responses.create(model=MODEL, input="Hi", extra_body=fields)
     assert refusal.value.param.startswith(next(iter(fields)))
+
+
+def test_a_tool_that_is_not_allowed_is_not_called(client, say):
+    say('<tool_call>\n{"name": "find", "arguments": {}}\n</tool_call>')
+    rest = {"type": "function", "name": "rest"}
+    response = client.responses.create(
+        model=MODEL,
+        input="Hi",
+        tools=[*TOOLS, TOOLS[0] | rest | {"parameters": tool()["function"]["parameters"]}],
+        tool_choice={"type": "allowed_tools", "mode": "required", "tools": [rest]},
+        parallel_tool_calls=False,
+    )
+    assert [item.name for item in response.output] == ["rest"]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
-_SWITCHES = ("enable_thinking", "thinking")  # which clients send to every model
+_SWITCHES = ("enable_thinking", "thinking")  # synonyms, which clients send to every model
 _OURS = ("messages", "tools", "add_generation_prompt")
 
 
@@ -39,12 +39,15 @@ def _variables(template: Template, given: Any, effort: str | None) -> dict[str, 
                 f"chat_template_kwargs has {name!r}, which is no option of this model's chat "
                 "template; leave it out"
             )
-    if effort is None:
-        return dict(given or {})
-    if effort not in EFFORTS:
-        raise ValueError(f"reasoning_effort is {effort!r}; use one of {', '.join(EFFORTS)}")
-    asked = {"reasoning_effort": _LEVELS.get(effort, effort)}
-    return asked | dict.fromkeys(_SWITCHES, effort != "none") | dict(given or {})
+    given, implied = dict(given or {}), dict[str, Any]()
+    if effort is not None:
+        if effort not in EFFORTS:
+            raise ValueError(f"reasoning_effort is {effort!r}; use one of {', '.join(EFFORTS)}")
+        implied = dict.fromkeys(_SWITCHES, effort != "none")
+        implied["reasoning_effort"] = _LEVELS.get(effort, effort)
+    for switch in given.keys() & _SWITCHES:
+        implied |= dict.fromkeys(_SWITCHES, given[switch])
+    return implied | given
 
 
 def _schema(response_format: Any) -> Any:
@@ -151,10 +154,13 @@ class Prompter:
         messages, listed, variables = tokenizer.escape([read_messages(messages), listed, variables])
         template.check(messages, listed, variables)
         messages, variables = template.fit(messages, listed), variables | {"tools": listed or None}
-        tokens = tokenizer.encode_escaped(text := tokenizer.render(messages, **variables))
+        text, thought = tokenizer.render(messages, **variables), template.thought
+        is_off = variables.get("thinking") is False
+        if is_off and thought and text.rstrip().endswith(thought.opening):
+            text += f"\n{thought.closing}\n\n"  # the template has no such switch, as R1's
+        tokens, ending = tokenizer.encode_escaped(text), text.rstrip()
 
         exact = {name for name in names if must_call or functions[name].get("strict")}
-        thought, ending = template.thought, text.rstrip()
         if thought and not thought.answer and ending.endswith(thought.closing):
             thought = None if schema is not None or exact else thought  # it has been turned off
         form = Form(

@@ -117,6 +117,17 @@ def test_options_reach_the_template():
             shown(template, [user()], chat_template_kwargs={name: 1})
 
 
+def test_thinking_is_turned_off_under_either_name_or_with_no_switch():
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert shown("{{ messages[0].content }} {{ thinking }}", [user()], **off) == "Hi False"
+    engine = parrot_engine(byte_tokenizer(LINES + "<think>{# </think> #}"))
+    engine.parrot.say("A heron.")
+    assert engine.chat([user()]).reasoning == "A heron."
+    for options in (off, {"reasoning_effort": "none"}):
+        assert engine.prompt_of([user()], **options).endswith("<think>\n</think>\n\n")
+        assert engine.chat([user()], **options) == "A heron."
+
+
 def test_reasoning_goes_back_under_either_name():
     template = LINES.replace("m.content", "m.content, m.reasoning_content or '', m.thinking or ''")
     for name in ("reasoning", "reasoning_content"):

@@ -104,6 +104,12 @@ THOUGHTS = (
     Thought("<channel|>", "<|channel>thought", "<channel|>"),  # Gemma 4
     Thought("[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
     _THINK._replace(sign="<response></response>", others=_THINK.switches + _RESPONSE),  # Granite 3
+    Thought(  # Granite 3.2
+        sign="Here is my thought process:",
+        opening="Here is my thought process:",
+        closing="Here is my response:",
+        padding="\n ",
+    ),
     _THINK,
     _THINK._replace(sign="<think>"),
 )

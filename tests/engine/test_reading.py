@@ -131,6 +131,11 @@ def test_text_is_held_back_only_while_it_may_be_a_stop():
         ("<channel|>", "", "<|channel>thought\nAny will do.\n<channel|>A heron."),
         ("<response></response>", "", "<think>Any will do.</think><response>A heron.</response>"),
         (
+            "Here is my thought process:",
+            "",
+            "Here is my thought process:\nAny will do.\n\nHere is my response: A heron.",
+        ),
+        (
             "<|channel|>",
             "",
             "<|channel|>analysis<|message|>Any will do.<|end|>"

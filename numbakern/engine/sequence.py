@@ -23,6 +23,10 @@ class Sequence:
         self.tokens: list[int] = self.prompt.tolist()
         self.marks = set(prompt.marks or [len(self.tokens) - 1])
         self.chooser, self._ends = Chooser(request, model.defaults), model.defaults.ends
+        if request.stop:  # a special token is no text, so the reader would never find it
+            self._ends |= {
+                t for t, text in model.tokenizer.specials.items() if text in request.stop
+            }
         self.reader = Reader(model.tokenizer, self.tokens, prompt.form, request.stop)
         self.parts: deque[Part] = deque()  # that its stream has yet to take
         self.times = [time.perf_counter()]  # of asking, and then of each token

@@ -187,3 +187,4 @@ def test_special_tokens_are_left_out():
     engine = parrot_engine()
     engine.parrot.say("One<|im_start|> two")
     assert engine.generate("Hi") == "One two"
+    assert engine.generate("Hi", stop="<|im_start|>") == "One"

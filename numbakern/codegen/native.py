@@ -48,7 +48,8 @@ class Native:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         hints = get_type_hints(function, include_extras=True)
-        self.function = function
+        # A digest looks into `__wrapped__`. It meets a kernel if a job has a field of that name.
+        self.function = self.__wrapped__ = function
         self.parameters = tuple(hint for name, hint in hints.items() if name != "return")
         # Not a cached_property: in Python 3.11 they share a lock, which a fork can leave held.
         self._address = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from numba.extending import overload
+from numba.extending import is_jitted, overload
 
 from numbakern.cli import warmup
 from numbakern.codegen import FLOAT16, Native, Singles, identity, inline, kernel, packer
@@ -77,8 +77,11 @@ def test_every_kernel_of_ours_has_a_steady_key_of_its_own():
     formats = [k for name in WEIGHT_FORMATS if name != "int8" for k in warmup.format_kernels(name)]
     ours = {*warmup.layer_kernels(), *warmup.optimizer_kernels(), *formats, *attention}
     modules = [module for name, module in sys.modules.items() if name.startswith("numbakern.")]
-    ours |= {each for m in modules for each in vars(m).values() if isinstance(each, Native)}
-    symbols = [kernel.symbol for kernel in ours]
+    members = [each for module in modules for each in vars(module).values()]
+    ours |= {each for each in members if isinstance(each, Native)}
+    symbols, loops = [kernel.symbol for kernel in ours], [*filter(is_jitted, members)]
+    digests = [*map(identity.digest, loops)]
     identity._record.cache_clear()
     assert symbols == [kernel.symbol for kernel in ours]
+    assert digests == [*map(identity.digest, loops)]
     assert len(set(symbols)) == len(ours)

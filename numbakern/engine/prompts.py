@@ -152,8 +152,8 @@ class Prompter:
         ]
         variables = _variables(template, chat_template_kwargs, reasoning_effort)
         messages, listed, variables = tokenizer.escape([read_messages(messages), listed, variables])
-        template.check(messages, listed, variables)
-        messages, variables = template.fit(messages, listed), variables | {"tools": listed or None}
+        messages = template.fit(messages, listed, variables)
+        variables |= {"tools": listed or None}
         text, thought = tokenizer.render(messages, **variables), template.thought
         is_off = variables.get("thinking") is False
         if is_off and thought and text.rstrip().endswith(thought.opening):

@@ -119,8 +119,9 @@ class Template:
             return message | {"content": f"{message['name']}: {content}"}
         return message
 
-    def fit(self, messages: list[Record], tools: list[Record]) -> list[Record]:
-        """The same conversation, in messages that the template takes. Both have been escaped."""
+    def _fitted(
+        self, messages: list[Record], tools: list[Record], has_system: bool
+    ) -> list[Record]:
         if tools and not self._lists_tools:
             start = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
             messages = [*messages[:start], self._introduction(tools), *messages[start:]]
@@ -129,7 +130,7 @@ class Template:
         fitted: list[Record] = []
         for message in map(self._rewritten, messages):
             is_first = all(earlier["role"] == "system" for earlier in fitted)
-            is_known = self._has_system if is_first else self._has_later_system
+            is_known = has_system and (is_first or self._has_later_system)
             if message["role"] == "system" and not is_known:
                 message = message | {"role": "user"}
             is_repeat = fitted and fitted[-1]["role"] == message["role"] != "tool"
@@ -139,20 +140,27 @@ class Template:
             fitted.append(message)
         return fitted
 
-    def check(
+    def fit(
         self, messages: list[Record], tools: list[Record], variables: Mapping[str, Any]
-    ) -> None:
-        """Refuse a conversation of which the template would leave out a message."""
+    ) -> list[Record]:
+        """The same conversation, in messages that the template takes. All have been escaped.
+
+        Raises ValueError if the template would still leave out a message.
+        """
         words = {
             i: f"{_PROBE}x{i}x"
             for i, message in enumerate(messages)
             if message["content"] and "tool_calls" not in message
         }
         probes = [m | {"content": words.get(i, m["content"])} for i, m in enumerate(messages)]
-        text = self._tokenizer.render(self.fit(probes, tools), tools=tools or None, **variables)
-        shown = {word.partition("x")[0] for word in text.split(f"{_PROBE}x")[1:]}
-        if (lost := next((i for i in words if str(i) not in shown), None)) is not None:
-            raise ValueError(
-                f"the model's chat template would leave out messages[{lost}], whose role is "
-                f"{messages[lost]['role']}; put its text into another message"
-            )
+        # Mistral Nemo's shows a system message only if the last message is a user's.
+        for has_system in (True, False) if self._has_system else (False,):
+            fitted = self._fitted(probes, tools, has_system)
+            text = self._tokenizer.render(fitted, tools=tools or None, **variables)
+            shown = {word.partition("x")[0] for word in text.split(f"{_PROBE}x")[1:]}
+            if not (lost := [i for i in words if str(i) not in shown]):
+                return self._fitted(messages, tools, has_system)
+        raise ValueError(
+            f"the model's chat template would leave out messages[{lost[0]}], whose role is "
+            f"{messages[lost[0]]['role']}; put its text into another message"
+        )

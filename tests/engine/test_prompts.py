@@ -74,6 +74,14 @@ def test_what_a_template_has_no_role_for_goes_to_the_user():
     assert shown(LINES, [user() | {"name": "Ada"}]) == "user: Ada: Hi\n"
 
 
+def test_a_system_message_that_is_shown_only_at_times_goes_to_the_user_at_others():
+    template = LINES.replace(
+        "messages %}", "messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    )
+    assert shown(template, [said("system", "A"), user()]) == "system: A\nuser: Hi\n"
+    assert shown(template, [said("system", "A"), *exchange("x")]).startswith("user: A\nuser: Hi\n")
+
+
 def test_calls_that_a_template_does_not_show_are_written_for_it():
     assert shown(STRICT, exchange("x")) == (
         "user: Hi\nassistant: "

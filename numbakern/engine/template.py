@@ -15,6 +15,7 @@ from .markup import CALLS, HERMES, THOUGHTS, find
 from .messages import Record
 
 _PROBE = "Probe7"
+_FILLER = "..."  # a turn that a template insists on; some refuse an empty one
 _TOOL = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -79,6 +80,8 @@ class Template:
         self._has_results = self._shown(_exchange(first), "Result7")
         self._has_parallel_calls = self._shown(_exchange(first, second)) > 1
         self._has_long_ids = self._shown(_exchange(first + second))
+        self._needs_opener = not self._shown([_said("assistant", _PROBE), user])
+        self._needs_reply = not self._shown([*_exchange(first), _said("user", "Next7")], "Next7")
 
     def _shown(self, messages: list[Record], word: str = _PROBE, **variables: Any) -> int:
         """How often."""
@@ -133,6 +136,11 @@ class Template:
             is_known = has_system and (is_first or self._has_later_system)
             if message["role"] == "system" and not is_known:
                 message = message | {"role": "user"}
+            if message["role"] == "assistant" and is_first and self._needs_opener:
+                fitted.append(_said("user", _FILLER))
+            is_after_result = fitted and fitted[-1]["role"] == "tool"
+            if message["role"] == "user" and is_after_result and self._needs_reply:
+                fitted.append(_said("assistant", _FILLER))
             is_repeat = fitted and fitted[-1]["role"] == message["role"] != "tool"
             is_joined = message["role"] == "system" or not self._has_repeats
             if is_repeat and is_joined and "tool_calls" not in fitted[-1]:

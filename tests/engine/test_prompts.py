@@ -82,6 +82,15 @@ def test_a_system_message_that_is_shown_only_at_times_goes_to_the_user_at_others
     assert shown(template, [said("system", "A"), *exchange("x")]).startswith("user: A\nuser: Hi\n")
 
 
+def test_turns_that_a_template_insists_on_are_filled_in():
+    greeted = [said("assistant", "A"), user()]
+    assert shown(STRICT, greeted) == "user: ...\nassistant: A\nuser: Hi\n"
+    assert shown(LINES, greeted) == "assistant: A\nuser: Hi\n"
+    mistrals = STRICT.replace("messages", "messages if m.role != 'tool' and not m.tool_calls", 1)
+    mistrals = mistrals.replace("m.content", "m.content or m.tool_calls")
+    assert shown(mistrals, [*exchange("x"), user()]).endswith("tool: x\nassistant: ...\nuser: Hi\n")
+
+
 def test_calls_that_a_template_does_not_show_are_written_for_it():
     assert shown(STRICT, exchange("x")) == (
         "user: Hi\nassistant: "

@@ -80,6 +80,12 @@ class Template:
         self._has_results = self._shown(_exchange(first), "Result7")
         self._has_parallel_calls = self._shown(_exchange(first, second)) > 1
         self._has_long_ids = self._shown(_exchange(first + second))
+        question, calling, result = _exchange(first)
+        remark = _said("assistant", "Remark7")
+        self._writes_remarks = (  # a text beside calls, which it shows only if they are text too
+            not self._shown([question, calling | remark, result], "Remark7")
+            and self._shown([question, remark, result, answer, user], "Remark7")
+        )
         self._needs_opener = not self._shown([_said("assistant", _PROBE), user])
         self._needs_reply = not self._shown([*_exchange(first), _said("user", "Next7")], "Next7")
 
@@ -112,7 +118,7 @@ class Template:
                 message = message | {"tool_calls": calls}
             if "tool_call_id" in message:
                 message = message | {"tool_call_id": _short_id(message["tool_call_id"])}
-        if calls and not self._has_calls:
+        if calls and (not self._has_calls or (content and self._writes_remarks)):
             given = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
             message = {key: value for key, value in message.items() if key != "tool_calls"}
             return message | {"content": content + write_calls(self.calls or HERMES, given)}

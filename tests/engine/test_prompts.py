@@ -99,6 +99,13 @@ def test_calls_that_a_template_does_not_show_are_written_for_it():
     )
 
 
+def test_a_text_beside_calls_is_not_lost():
+    question, calling, result = exchange("x")
+    template = LINES.replace("m.content", "m.tool_calls or m.content")
+    text = shown(template, [question, calling | {"content": "Let me see."}, result])
+    assert 'assistant: Let me see.<tool_call>\n{"name": "find", "arguments": {"a": "x"}}' in text
+
+
 def test_a_template_may_take_one_call_at_a_time_and_only_short_ids():
     template = (
         "{% for m in messages %}{% if m.tool_calls %}"

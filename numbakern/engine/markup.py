@@ -119,6 +119,7 @@ _BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL = (
     f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
     for words in ("calls begin", "call begin", "sep", "call end", "calls end")
 )
+_KIMI_BEGIN, _KIMI_MIDDLE = "<|tool_call_begin|>", "<|tool_call_argument_begin|>"
 HERMES = Calls("<tool_call>", f"<tool_call>\n{_OBJECT}\n</tool_call>", between="\n")
 
 CALLS = (
@@ -173,6 +174,13 @@ CALLS = (
         opening=_BEGIN_ALL,
         layout=f"{_BEGIN}NAME{_SEPARATOR}ARGUMENTS{_END}",
         closing=_END_ALL,
+    ),
+    Calls(  # Kimi K2, which numbers its calls
+        sign="<|tool_calls_section_begin|>",
+        opening="<|tool_calls_section_begin|>",
+        layout=f"{_KIMI_BEGIN}functions.NAME:0{_KIMI_MIDDLE}ARGUMENTS<|tool_call_end|>",
+        closing="<|tool_calls_section_end|>",
+        head=rf"{escape(_KIMI_BEGIN)}\s*(?:functions\.)?({NAME}):\d+\s*{escape(_KIMI_MIDDLE)}",
     ),
     Calls(  # Mistral since Small 3.2
         sign="[ARGS]",

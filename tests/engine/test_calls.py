@@ -56,6 +56,11 @@ SAID = [
         "```json' + ",
         deepseek(f"<calls_begin><call_begin>function<sep>find\n```json\n{JSON}\n```<call_end>"),
     ),
+    (
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.find:12"
+        f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
     ("<|channel|>", f" to=functions.find<|channel|>commentary json<|message|>{JSON}"),
     (
         "<|channel|>",

@@ -87,6 +87,21 @@ def test_nothing_of_an_agents_conversation_is_lost(name):
     assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(12 if tools else 11)}
 
 
+@pytest.mark.parametrize("name", f"{THINKERS} {CALLERS} {WITHOUT_CALLS} {WITHOUT_TOOLS}".split())
+def test_a_conversation_may_open_with_a_greeting_and_stop_or_go_on_at_a_result(name):
+    engine, tools = engine_for(name), None if name in WITHOUT_TOOLS else TOOLS
+    messages = [
+        {"role": "system", "content": "Word0"},
+        {"role": "assistant", "content": "Word1"},
+        user("Word2"),
+        {"role": "assistant", "tool_calls": [call("a", ARGUMENTS)]},
+        {"role": "tool", "tool_call_id": "a", "content": "Word3"},
+    ]
+    for more in ([], [user("Word4")]):
+        text = engine.prompt_of(messages + more, tools=tools)
+        assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(4 + len(more))}
+
+
 @pytest.mark.parametrize("name", f"{THINKERS} {CALLERS} {WITHOUT_CALLS}".split())
 def test_a_mark_lies_just_before_where_the_next_turn_parts(name):
     engine, thought = engine_for(name), {"role": "assistant", "reasoning_content": "Hm " * 50}

@@ -10,7 +10,7 @@ from ..engine.choosing import Logprob
 from ..engine.markup import ANSWER, REASONING
 from ..engine.reading import Part
 from ..engine.request import Request
-from .errors import Refusal
+from .errors import Refusal, encoded
 from .exchange import Exchange, Json, new_id
 from .items import LOGPROBS, ResponseBody
 
@@ -47,6 +47,10 @@ class Responding(Exchange):
 
     def requests(self) -> list[Request]:
         body = self._body
+        try:
+            encoded(self._response("in_progress"))  # which repeats parts of the request
+        except ValueError:
+            raise ValueError("the request has NaN or Infinity; give finite numbers") from None
         prompt = self.engine.prompt(body.messages(), **body.chat_options())
         logprobs = body.top_logprobs if body.top_logprobs or LOGPROBS in body.include else None
         return body.requests(self.engine, prompt, body.max_output_tokens, logprobs)

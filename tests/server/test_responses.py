@@ -8,7 +8,7 @@ import pytest
 
 from numbakern.engine.calls import write_calls
 from numbakern.engine.markup import HERMES
-from tests.server.support import MODEL
+from tests.server.support import MODEL, fetched
 from tests.tiny_chat import tool, user
 
 TOOLS = [{"type": "function", **tool(city={"type": "string"})["function"]}]
@@ -107,3 +107,8 @@ def test_a_tool_that_is_not_allowed_is_not_called(client, say):
         parallel_tool_calls=False,
     )
     assert [item.name for item in response.output] == ["rest"]
+
+
+def test_a_number_that_the_response_could_not_repeat_is_refused(client):
+    response = fetched(client, "/v1/responses", '{"input": "Hi", "metadata": {"a": NaN}}')
+    assert (response.status, "NaN" in response.text) == (400, True)

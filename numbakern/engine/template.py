@@ -124,7 +124,7 @@ class Template:
             return message | {"content": content + write_calls(self.calls or HERMES, given)}
         if role == "tool" and not self._has_results:
             return _said("user", f"<tool_response>\n{content}\n</tool_response>")
-        if role == "user" and message.get("name") and not self._has_names:
+        if role in ("user", "system") and message.get("name") and not self._has_names:
             return message | {"content": f"{message['name']}: {content}"}
         return message
 

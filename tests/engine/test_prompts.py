@@ -72,6 +72,7 @@ def test_what_a_template_has_no_role_for_goes_to_the_user():
     )
     assert shown(only_first, messages) == "system: A\nuser: B\nassistant: C\nuser: D\nuser: Hi\n"
     assert shown(LINES, [user() | {"name": "Ada"}]) == "user: Ada: Hi\n"
+    assert shown(LINES, [said("developer", "A", name="Ada")]) == "system: Ada: A\n"
 
 
 def test_a_system_message_that_is_shown_only_at_times_goes_to_the_user_at_others():

@@ -109,8 +109,8 @@ class Sequence:
             self.call = None
             call.choose(None)
             output = call.result()
-            found = {name: output.get(name) for name in ("cache", "past_key_values")}
-            self.cache = {name: cache for name, cache in found.items() if _layers(cache)}
+            name = "cache" if "cache" in output else "past_key_values"  # it may have both
+            self.cache = {name: output[name]} if _layers(output.get(name)) else {}
 
     def __del__(self) -> None:
         if self.call:

@@ -193,7 +193,10 @@ def test_a_transformers_model_answers_and_is_never_reused_wrongly(model_type, ch
     engine = Engine(model, tokenizer=tiny_tokenizer())
     first = PROMPT + engine.generate(PROMPT, max_new_tokens=4).tokens
     prompts = [[*first[:6], 30, 31], [*first, 30, 31]]
+    fed = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: fed.append(x[0].numel()))
     answers = engine.generate(prompts, max_new_tokens=5)
+    assert sum(fed) == sum(each.prompt_tokens - each.cached_tokens + 4 for each in answers)
     for prompt, answer in zip(prompts, answers, strict=True):
         ids = torch.tensor([prompt])
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=5)

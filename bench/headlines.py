@@ -1,9 +1,13 @@
-"""The README's figures, each against the best peer at its best setting in the same run."""
+"""The manual's tables. A ratio is against the best peer at its best setting in the same run."""
 
+import re
 from collections.abc import Iterable
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from bench import real_sizes, replay, shapes
+from numbakern.speedtest import report
 from numbakern.speedtest.timing import LIMIT, OURS, Result
 
 # These are ours under another name: what an option or a condition is compared with.
@@ -17,6 +21,7 @@ WORK = {
     "eight at once": "Eight answers at once",
 }
 OTHERS = {
+    "Serving eight clients": ("Serving Granite Q4_K_M, tokens/s", "eight clients"),
     "A LoRA step on Granite Q4_K_M": ("Fine-tuning Granite", "a step of 512 tokens", "Q4_K_M"),
     "A sparse Adam step on an embedding table": ("Sparse step", "Adam"),
     "A whole iteration of a recommender": ("Recommender iteration", "Adam"),
@@ -29,7 +34,6 @@ OTHERS = {
     "AdamW, 1,000 small tensors": ("AdamW beside torch", "1000 x 1K"),
     "AdamW, one tensor of 100,000 elements": ("AdamW on one small tensor", "100,000"),
     "A Mixtral layer in Q4_K, one token": ("Formats, Mixtral, 1 token", "Q4_K"),
-    "A Granite layer in BF16, one token": ("Formats, Granite, 1 token", "BF16"),
 }
 
 
@@ -55,21 +59,89 @@ def leads(results: list[Result], variant: str = "") -> dict[tuple[str, str], Lea
     return found
 
 
-def models(results: list[Result]) -> str:
+def _cpu(machines: dict[str, str], suite: str) -> str:
+    """Short, for a table's cell."""
+    machine = re.sub(r".*znver(\d)\)", r"Zen \1", machines.get(suite, ""))
+    return machine.removesuffix(" with VNNI")
+
+
+def _ratio(lead: Lead | None) -> str:
+    return f"{lead.ratio:.2f}x" if lead else "not run"
+
+
+def families(results: list[Result], machines: dict[str, str], names: Iterable[str]) -> str:
     found = leads(results)
-    rows = [
-        [kind, *(f"{found[f'Granite {kind}, tokens/s', case].ratio:.2f}x" for case in WORK)]
-        for kind in FILES
-    ]
-    return table([["File", *WORK.values()], *rows])
-
-
-def others(results: list[Result]) -> str:
-    rows = [["Work", "Our speed", "Over the best peer measured"]]
-    for label, (suite, case, *variant) in OTHERS.items():
-        if not (lead := leads(results, *variant).get((suite, case))):
-            rows.append([label, "not run", ""])
-            continue
-        ratio, peer = lead
-        rows.append([label, f"{ratio:.2f}x" + " (slower)" * (ratio < 0.995), peer.contender])
+    numbers = {(r.suite, r.case, r.contender): r.seconds or r.value for r in results}
+    cases = ("decode at 0", f"decode at {shapes.DEPTH}", f"prompt of {shapes.PROMPT}")
+    corner = f"Q4_K_M ({_cpu(machines, shapes.SUITE)})"
+    rows = [[corner, *(WORK[case] for case in cases), "Answering, of the memory's limit"]]
+    for name in names:
+        ours, limit = (numbers.get((shapes.SUITE, f"{name}, {cases[0]}", n)) for n in (OURS, LIMIT))
+        ratios = (_ratio(found.get((shapes.SUITE, f"{name}, {case}"))) for case in cases)
+        rows.append([name, *ratios, f"{limit / ours:.0%}" if ours else ""])
     return table(rows)
+
+
+def granite(results: list[Result], machines: dict[str, str]) -> str:
+    found, suites = leads(results), {kind: f"Granite {kind}, tokens/s" for kind in FILES}
+    rows = [[kind, *(_ratio(found.get((suites[kind], case))) for case in WORK)] for kind in FILES]
+    return table([[f"File ({_cpu(machines, suites[FILES[0]])})", *WORK.values()], *rows])
+
+
+def others(results: list[Result], machines: dict[str, str]) -> str:
+    rows = [["Work", "Our speed", "Over the best peer measured", "CPU"]]
+    for label, (suite, case, *variant) in OTHERS.items():
+        lead = leads(results, *variant).get((suite, case))
+        peer = lead.peer.contender if lead else ""
+        rows.append([label, _ratio(lead), peer, _cpu(machines, suite)])
+    return table(rows)
+
+
+def losses(results: list[Result], machines: dict[str, str]) -> str:
+    rows = [["Work", "Fastest peer", "Our speed", "CPU"]]
+    for (suite, case), lead in leads(results).items():
+        if lead.ratio < 0.995:
+            work = f"{suite.removesuffix(', tokens/s')}: {case}"
+            rows.append([work, lead.peer.contender, _ratio(lead), _cpu(machines, suite)])
+    return table(rows)
+
+
+def many_cores(results: list[Result], machines: dict[str, str]) -> str:
+    gains = {(r.case, r.size): r.value for r in results if r.suite == replay.SUITE}
+    names = dict.fromkeys(case.rpartition(", ")[0] for case, _ in gains)
+    rows = [["Widths", *(WORK[case] for case in replay.CASES)]]
+    for name in names:
+        cells = ([gains[f"{name}, {case}", n] for n in replay.THREADS] for case in replay.CASES)
+        rows.append([name, *("/".join(f"{gain:.1f}" for gain in cell) for cell in cells)])
+    return table(rows)
+
+
+def _cell(result: Result | None) -> str:
+    if result is None or result.seconds is None:
+        return "" if result is None or result.value is None else f"{result.value:.3g}"
+    if result.suite.endswith("tokens/s"):
+        return f"{result.size / result.seconds:.1f}"
+    return report.duration(result.seconds)
+
+
+def whole(results: list[Result], machines: dict[str, str], suite: str) -> str:
+    """Each contender in each case. Of a peer's settings, the fastest stands for all."""
+    cells: dict[tuple[str, str], Result] = {}
+    for r in results:
+        if r.suite == suite:
+            is_setting = r.seconds and r.contender.startswith("llama")
+            key = r.contender.partition(",")[0] if is_setting else r.contender, r.case
+            cells[key] = min(r, cells.get(key, r), key=lambda own: own.seconds or 0)
+    names, cases = (dict.fromkeys(key[i] for key in cells) for i in (0, 1))
+    rows = ([name, *(_cell(cells.get((name, case))) for case in cases)] for name in names)
+    return table([[f"{suite} ({_cpu(machines, suite)})", *cases], *rows])
+
+
+TABLES = {
+    "main families": partial(families, names=real_sizes.MAIN),
+    "families": partial(families, names=real_sizes.SHAPES),
+    "granite": granite,
+    "others": others,
+    "losses": losses,
+    "many cores": many_cores,
+}

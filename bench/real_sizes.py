@@ -88,6 +88,7 @@ SHAPES = {
     ),
     "SmolLM3-3B": Shape("smollm3", 4, 14248, {}),
 }
+MAIN = ("Qwen3.5-35B-A3B", "Qwen3-30B-A3B", "Mixtral-8x7B", "Llama 3 8B")
 
 
 def _type_of(name, tensors, has_eight_experts):

@@ -16,42 +16,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
 from http.client import HTTPConnection, HTTPException
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench import llama
+from bench import llama, real_sizes
 from numbakern import Engine
 from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
-from tests.tiny_gguf import VOCABULARY_SIZE, converted, write
 
 RATES, TURNS = "Serving Granite Q4_K_M, tokens/s", "Serving, the tenth turn's first token"
 ENGINE, ALONE, PEER = f"{OURS}, the engine", f"{OURS}, its new tokens alone", "llama-server"
 CLIENTS, NEW_TOKENS = 8, 128
 LENGTH, ANSWER_TOKENS, ROUNDS = 4000, 32, 3  # of a conversation of ten turns
-HYBRID = {
-    "hidden_size": 2048,
-    "num_hidden_layers": 4,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "num_experts": 256,
-    "num_experts_per_tok": 8,
-}
 _TEXT = " ".join("\n".join(dict.fromkeys(topics.values())).split())
-
-
-def _random_hybrid(path):
-    config = AutoConfig.for_model("qwen3_5_moe_text", vocab_size=VOCABULARY_SIZE, **HYBRID)
-    with torch.device("meta"):
-        contents = converted(AutoModelForCausalLM.from_config(config))
-    for name, tensor in contents.tensors.items():
-        if tensor.dim() == 1 and "gate_inp" not in name:
-            contents.tensors[name] = torch.full(tensor.shape, -1.0 if "ssm_a" in name else 1.0)
-        elif "gate_inp" in name or "conv1d" in name:
-            contents.tensors[name] = torch.randn(tensor.shape) / tensor.shape[-1] ** 0.5
-    return write(path, contents, "Q4_K")
 
 
 def _post(port, body, on_line):
@@ -178,6 +155,8 @@ def beside_llama_server():
     torch.manual_seed(0)
     yield from _rates(path := llama.granite("Q4_K_M"))
     yield from _turns("plain", path)
-    with tempfile.TemporaryDirectory() as folder:
-        given = os.environ.get("HYBRID_GGUF")
-        yield from _turns("hybrid", given or _random_hybrid(Path(folder, "a.gguf")), not given)
+    if given := os.environ.get("HYBRID_GGUF"):
+        yield from _turns("hybrid", given)
+    else:
+        with real_sizes.file_of("Qwen3.5-35B-A3B") as path:
+            yield from _turns("hybrid", path, is_random=True)

@@ -1,16 +1,20 @@
-"""The project's speed and memory targets, each worked out from the results."""
+"""The project's speed and memory targets, each worked out from the results.
 
+python -m bench.targets [RESULTS.json]
+"""
+
+import sys
 from collections.abc import Iterator
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
-from bench import commands, real_sizes, recommenders, regressions, serving, shapes, steps
+from bench import commands, publish, real_sizes, recommenders, regressions, serving, shapes, steps
 from bench.formats import MAIN_TYPES, NEAREST, OTHER_TYPES
 from numbakern.speedtest.layers import OURS_INT8, SHAPES
 from numbakern.speedtest.timing import LIMIT, ON_NUMBA, OURS, Result
 
 ON_AVX2 = ", AVX2 alone"  # ends the name of a suite in which both sides are limited to it
-HEADLINE_SHAPES = ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Mixtral-8x7B", "Llama 3 8B")
 FLOAT_PEERS = ("torch int8pack", "torch fp32", "torch bf16", "ONNX Runtime")
 
 
@@ -160,7 +164,7 @@ def layer_targets(find: Lookup) -> Iterator[Target]:
 
 def family_targets(find: Lookup) -> Iterator[Target]:
     for name in real_sizes.SHAPES:
-        goal, is_headline = 1.4 if name == "Qwen3.5-35B-A3B" else 1.2, name in HEADLINE_SHAPES
+        goal, is_headline = 1.4 if name == "Qwen3.5-35B-A3B" else 1.2, name in real_sizes.MAIN
         for case in (f"{name}, decode at 0", f"{name}, decode at {shapes.DEPTH}"):
             yield from find.against(shapes.SUITE, case, {"best peer": goal})
             if is_headline and (find.ratio(shapes.SUITE, case) or 0) < 1.5:  # either goal will do
@@ -318,3 +322,16 @@ def targets(results: list[Result]) -> list[Target]:
         model_targets,
     )
     return [target for kind in kinds for target in kind(find)]
+
+
+def main() -> None:
+    for target in targets(publish.read(*map(Path, sys.argv[1:]))[0]):
+        goal = f"{'at most' if target.is_ceiling else 'at least'} {target.goal:g}"
+        outcome = "not run"
+        if target.value is not None:
+            outcome = f"{'met' if target.is_met else 'SHORT':5} {target.value:.3g}"
+        print(f"{outcome:14}{target.work}: {target.measure}, {goal}")
+
+
+if __name__ == "__main__":
+    main()

@@ -112,7 +112,8 @@ def test_no_bit_depends_on_the_threads(set_threads):
 def test_opcheck():
     w = random_experts(3, 16, 24)
     (tensors, formats), factors = flatten(w), random_adapters(w, 0, 2).factors()
-    arguments = (*factors, *inputs(w, 5), *tensors, "silu", None, False, torch.float32, formats)
+    options = "silu", None, False, torch.float32, formats, None
+    arguments = (*factors, *inputs(w, 5), *tensors, *options)
     results = torch.library.opcheck(torch.ops.numbakern.adapted_experts, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -23,6 +23,7 @@ from ...codegen import (
 )
 from ...quantized.stored import check_rows
 from ...runtime.tensors import FLOAT_DTYPES, check, floats_of
+from ...runtime.threads import threads
 from ..cache import State
 from ..kernels.elements import apply, masked, multiplied
 from ..planning import Planner, Room
@@ -34,7 +35,7 @@ from .linear import Linear, project
 if TYPE_CHECKING:
     from ..description import Description
 
-TASK_CHANNELS = 512
+TASK_CHANNELS = 64, 512  # the fewest and the most
 MAX_TAPS = MAX_SPACING = 16
 
 
@@ -51,18 +52,19 @@ class ConvolveJob(NamedTuple):
     out: Singles
     channels: int
     spacing: int
+    task_channels: int
 
 
 @specialised
 def convolve_kernel(taps: int, is_activated: bool) -> Task:
-    """A task is TASK_CHANNELS of one sequence."""
-    tile, size = taps * LANES, taps * TASK_CHANNELS
+    """A task is some channels of one sequence."""
+    tile, size = taps * LANES, taps * max(TASK_CHANNELS)
     by_tap = rearranged(lane * taps + tap for tap in range(taps) for lane in range(LANES))
 
     def convolve(job: ConvolveJob, task: int) -> None:
-        number, part = divmod(task, -(-job.channels // TASK_CHANNELS))
-        sequence, first, stride = job.sequences.each[number], part * TASK_CHANNELS, job.channels
-        width, kept = min(stride - first, TASK_CHANNELS), (taps - 1) * job.spacing
+        number, part = divmod(task, -(-job.channels // job.task_channels))
+        sequence, first, stride = job.sequences.each[number], part * job.task_channels, job.channels
+        width, kept = min(stride - first, job.task_channels), (taps - 1) * job.spacing
         history, weights = state_at(sequence, job.history) + first, stack(FLOAT32, size)
         x, out = (
             job.x + (sequence.first_row * stride + first),
@@ -121,6 +123,8 @@ class Convolution(NamedTuple):
 
     def plan(self, planner: Planner, x: Room) -> Room:
         channels, _, taps = self.weight.shape
+        fewest, most = TASK_CHANNELS
+        share = channels // threads() // fewest * fewest
         job = ConvolveJob(
             sequences=planner.sequences,
             history=next_state(planner),
@@ -130,8 +134,9 @@ class Convolution(NamedTuple):
             out=(out := planner.room(channels)),
             channels=channels,
             spacing=self.spacing,
+            task_channels=min(max(share, fewest), most),
         )
-        tasks = planner.shape.sequences * -(-channels // TASK_CHANNELS)
+        tasks = planner.shape.sequences * -(-channels // job.task_channels)
         planner.each(convolve_kernel(taps, bool(self.is_activated)), job, tasks)
         return out
 

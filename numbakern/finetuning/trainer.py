@@ -16,12 +16,17 @@ from .loss import summed_loss
 
 # Tokens that go through the model at once. Each pass decodes every expert, so few would be slow.
 PASS_TOKENS = 1024
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_LEFT_ALONE = {
+    *("gate", "router", "shared_expert_gate"),
+    "indexer",  # which gets no gradient
+    "kv_b_proj",  # which the decoder could only run as a float copy
+    "per_layer_model_projection",  # which llama.cpp's adapters pass over
+}
 pad = DataCollatorForLanguageModeling(pad_token_id=0)  # no real token sees what follows it
 
 
 def lora_config(model: Any, rank: int, alpha: float) -> LoraConfig:
-    """For the experts, and all linear layers but the routers and the head.
+    """For the experts, and nearly all linear layers but the head.
 
     A name comes with its parent's, or PEFT would take "gate_proj" for the experts' too.
     """
@@ -32,7 +37,7 @@ def lora_config(model: Any, rank: int, alpha: float) -> LoraConfig:
             keys = ("gate_up_proj", "up_proj", "down_proj")
             stacks |= {f"{short}.{key}" for key in keys if hasattr(module, key)}
         is_linear = isinstance(module, nn.Linear | Conv1D)
-        if is_linear and module is not head and name.rpartition(".")[2] not in _ROUTERS:
+        if is_linear and module is not head and _LEFT_ALONE.isdisjoint(name.split(".")):
             layers.add(short)
     return LoraConfig(
         task_type="CAUSAL_LM",

@@ -102,6 +102,23 @@ def test_a_resized_vocabulary_goes_into_the_adapters_file(form, tmp_path):
     assert torch.equal(again.lm_head.weight, model.lm_head.weight)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_what_changes_nothing_thaws_nothing_under_an_adapter(form, tmp_path):
+    model = adapt(pair(form, tmp_path, "mixtral", tie_word_embeddings=True)[0], **ON_Q)
+    kinds = [type(param) for param in model.parameters()]
+    for owner in (model, model.get_decoder()):
+        owner.resize_token_embeddings(320)
+        owner.resize_token_embeddings(pad_to_multiple_of=64)
+    model.tie_weights()
+    model.set_input_embeddings(model.get_input_embeddings())
+    model.load_state_dict(model.state_dict())
+    for param in model.parameters():
+        param.data, param.requires_grad = param.data, param.requires_grad
+    assert [type(param) for param in model.parameters()] == kinds
+    model.save_pretrained(tmp_path / "adapter")
+    assert all("lora_" in key for key in peft.load_peft_weights(tmp_path / "adapter"))
+
+
 def test_a_bfloat16_model_is_prepared_for_k_bit_training(tmp_path):
     for model in (pair("gguf", tmp_path)[0], quantize_model(original("llama"))):
         expected = logits(model)

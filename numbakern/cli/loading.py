@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser, is_optional: bool = False) ->
         default="auto",
         help="of everything around the quantised layers; default: the checkpoint's",
     )
-    parser.add_argument("--adapter", help="a PEFT adapter: a folder, or a name on the hub")
+    parser.add_argument("--adapter", help="PEFT's folder or hub name, or llama.cpp's file")
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

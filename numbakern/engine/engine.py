@@ -36,7 +36,7 @@ class Engine:
     Args:
         source, file, options: as for `numbakern.load`. With `tokenizer`, `source` is a
             transformers model that is in memory.
-        adapter: a PEFT adapter's folder, or its name on the hub.
+        adapter: a PEFT adapter's folder or name on the hub, or llama.cpp's adapter file.
         context: how many tokens a prompt and its answer may have. The default is the model's.
         max_sequences: how many answers are computed at once. Further ones wait.
         kept_bytes: memory for the caches of earlier requests. The default is an eighth of all,

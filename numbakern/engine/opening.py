@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -10,8 +9,9 @@ from torch import Tensor
 from ..decoder import Decoder, Feed, is_enabled
 from ..decoder.description import tensors_in
 from ..models import families
-from ..models.adapter import Adapter
+from ..models.adapter import check_adapter, open_adapter
 from ..models.checkpoint import Folder, GGUFFile
+from ..models.gguf.errors import GGUFError
 from ..models.locating import SETTINGS, folder_of, locate
 from ..models.options import Loaded, Options
 from ..models.tensors import Unsupported
@@ -54,7 +54,7 @@ def _natively(name: str, options: Options, adapter: str | None) -> Model:
     if setting := needs_transformers(checkpoint.generation):
         raise Unsupported(f"the generation config has {setting}")
     tokenizer = checkpoint.tokenizer()
-    terms = None if adapter is None else Adapter(folder_of(adapter, options.hub, ["adapter_*"]))
+    terms = None if adapter is None else open_adapter(adapter, checkpoint.config, options.hub)
     tensors = Loaded(checkpoint, options, terms)
     decoder = Decoder(description := families.describe(checkpoint.config, tensors, tensors.dtype))
     defaults, positions = read_defaults(checkpoint.generation), settings.max_position_embeddings
@@ -78,26 +78,23 @@ def around(model: Any, tokenizer: Any) -> Model:
     return Model(Modules(model), Theirs(tokenizer), defaults, positions_of(config), is_fixed, size)
 
 
-def _check_adapter(adapter: str) -> None:
-    is_local = Path(adapter).exists() or adapter.startswith((".", "/"))
-    for name in ("adapter_config.json", "adapter_model.*"):
-        if is_local and not any(Path(adapter).glob(name)):
-            raise FileNotFoundError(
-                f"the adapter {adapter} has no {name}; give the folder that PEFT saved"
-            )
-
-
 def open_model(source: Any, file: str | None, adapter: Any, given: Mapping[str, Any]) -> Model:
-    options, adapter = Options.of(**given), None if adapter is None else os.fspath(adapter)
+    options, adapter = Options.of(**given), None if adapter is None else os.path.expanduser(adapter)
     if adapter is not None:
-        _check_adapter(adapter)
+        check_adapter(adapter)
     name = locate(source, file, options.hub)
     # transformers reads folders in more forms than we do, and says what is wrong with the rest.
     others = () if os.path.isfile(name) else (ValueError, LookupError, TypeError, ArithmeticError)
     try:
         return _natively(name, options, adapter)
-    except (Unsupported, *others):
-        pass
+    except (Unsupported, *others) as error:
+        if adapter is not None and os.path.isfile(adapter):
+            if isinstance(error, GGUFError):
+                raise
+            raise ValueError(
+                f"the adapter {adapter} runs only on the native decoder, but {error}; give the "
+                "folder that PEFT saved"
+            ) from None
     from ..integrations.transformers.pretrained import Pretrained
 
     found = Pretrained(name, None, options)

@@ -17,3 +17,4 @@ class Family(NamedTuple):
     renames: Mapping[str, str] = {}  # parts of its safetensors' names, and transformers' for them
     unused: Callable[[Settings], Iterable[str]] = lambda _: ()  # modules that files may have too
     aliases: tuple[str, ...] = ()  # other model types for the same
+    filed_as: str | None = None  # the family whose GGUF files it shares, if it has no `gguf`

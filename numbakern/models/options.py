@@ -14,7 +14,7 @@ from ..quantized.low_rank import LowRank
 from ..quantized.tensor import QuantizedWeight
 from ..quantized.weights import is_int8, quantize
 from ..runtime.tensors import FLOAT_DTYPES
-from .adapter import Adapter
+from .adapter import Terms
 from .checkpoint import Folder, GGUFFile
 from .parts import EMBEDDING, HEAD
 from .tensors import TABLES, Shape, Stacks, Tensors
@@ -72,7 +72,7 @@ class Loaded(Tensors):
     """What `numbakern.load` would make of them: a float model's matrices become int8."""
 
     def __init__(
-        self, checkpoint: GGUFFile | Folder, options: Options, adapter: Adapter | None = None
+        self, checkpoint: GGUFFile | Folder, options: Options, adapter: Terms | None = None
     ) -> None:
         if not checkpoint.is_float:
             options.check_for_quantised(checkpoint.path)

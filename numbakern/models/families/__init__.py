@@ -9,6 +9,7 @@ import torch
 
 from ...decoder import Description
 from ..family import Family
+from ..gguf.places import Layout
 from ..parts import Parts
 from ..settings import Settings, read_settings
 from ..tensors import Tensors, Unsupported
@@ -33,6 +34,19 @@ def describe(config: Mapping[str, Any], tensors: Tensors, dtype: torch.dtype) ->
     description = family.describe(Parts(settings, tensors, dtype))
     tensors.finish()
     return description
+
+
+def in_gguf(family: Family) -> Family:
+    """The family as which a GGUF file of this one loads."""
+    return FAMILIES[family.filed_as] if family.filed_as else family
+
+
+def layout_of(config: Mapping[str, Any]) -> Layout:
+    """How a GGUF file holds the model with this config. Raises Unsupported if none can."""
+    family, settings = family_of(config)
+    if (conversion := in_gguf(family).gguf) is None:
+        raise Unsupported(f"GGUF has no form for the family {family.model_type}")
+    return Layout(conversion, vars(settings))
 
 
 def unused(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -13,10 +13,11 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import Conversion, Piece, Undo
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, rotary_keys
 from ..gguf.metadata import Metadata
 from ..gguf.rotary import read_rotary
 from ..parts import Parts
-from ..settings import Only
+from ..settings import Only, Settings
 from . import glm4_moe
 
 _EPS = 1e-6  # of the two inner norms, whatever the config says
@@ -118,6 +119,22 @@ def _attention_keys(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     }
 
 
+def _latent_keys(s: Settings, shapes: Shapes) -> Keys:
+    turned, scaling = s.qk_rope_head_dim, rotary.parameters_of(s)
+    keys = rotary_keys(scaling, turned, s.max_position_embeddings)
+    if scaling["rope_type"] == "yarn" and scaling.get("mscale_all_dim"):
+        keys["rope.scaling.yarn_log_multiplier"] = 0.1 * scaling["mscale_all_dim"]
+    return keys | {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": s.q_lora_rank or 0,
+        "attention.kv_lora_rank": s.kv_lora_rank,
+        "attention.key_length": s.kv_lora_rank + turned,
+        "attention.value_length": s.kv_lora_rank,
+        "attention.key_length_mla": s.qk_nope_head_dim + turned,
+        "attention.value_length_mla": s.v_head_dim,
+    }
+
+
 def _undo(name: str, s: Fields) -> Undo:
     if not name.endswith("kv_b_proj.weight"):
         return Undo()
@@ -145,5 +162,16 @@ FAMILY = Family(
         "rms_norm_eps": 1e-6,
     },
     lambda p: latent_model(p, lambda number: number >= p.s.first_k_dense_replace),
-    Conversion("deepseek2", glm4_moe.GGUF_GROUPS, _undo, _NAMES, attention=_attention_keys),
+    Conversion(
+        "deepseek2",
+        glm4_moe.GGUF_GROUPS,
+        _undo,
+        _NAMES,
+        attention=_attention_keys,
+        keys=(_latent_keys, glm4_moe.mixture_keys),
+        without_adapters=(
+            *("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa"),
+            *("attn_kv_b", "attn_k_b", "attn_v_b", "output"),
+        ),
+    ),
 )

@@ -9,6 +9,7 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import NAMES, Conversion, offset_norms
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, rotary_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
 from ..settings import COMMON, Only, Settings, without
@@ -62,18 +63,22 @@ def model(
     return p.model(layer, turning, embedding_gain=gain, logit_cap=p.s.final_logit_softcapping)
 
 
-def describe(p: Parts) -> Description:
-    p.norm_offset, p.s.hidden_act = 1.0, p.s.hidden_activation
-    kinds, given = kinds_of(p.s, p.s.sliding_window_pattern), p.s.rope_parameters or {}
-    if given.keys() - {SLIDING, FULL}:
+def _rotary_parameters(s: Settings) -> dict[str, Any]:
+    if (given := s.rope_parameters or {}).keys() - {SLIDING, FULL}:
         raise Unsupported("rope_parameters is not by the kind of layer")
     parameters = {
         kind: {"rope_type": "default", "rope_theta": theta} | (given.get(kind) or {})
-        for kind, theta in ((SLIDING, p.s.rope_local_base_freq), (FULL, p.s.rope_theta))
+        for kind, theta in ((SLIDING, s.rope_local_base_freq), (FULL, s.rope_theta))
     }
-    if scaling := p.s.rope_scaling:
+    if scaling := s.rope_scaling:
         parameters[FULL] |= {"rope_type": scaling.get("type")} | scaling
-    turnings = rotaries(p, parameters, dict.fromkeys(kinds, p.s.head_dim))
+    return parameters
+
+
+def describe(p: Parts) -> Description:
+    p.norm_offset, p.s.hidden_act = 1.0, p.s.hidden_activation
+    kinds = kinds_of(p.s, p.s.sliding_window_pattern)
+    turnings = rotaries(p, _rotary_parameters(p.s), dict.fromkeys(kinds, p.s.head_dim))
 
     def layer(p: Parts, name: str, number: int) -> list[Block]:
         attention = p.attention(
@@ -117,6 +122,19 @@ def _scale(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     return {"query_pre_attn_scalar": narrow if is_27b else known["head_dim"]}
 
 
+def window_keys(kinds: list[str], parameters: Mapping[str, Any]) -> Keys:
+    return {
+        "attention.sliding_window_pattern": [kind == SLIDING for kind in kinds],
+        "rope.freq_base_swa": float(parameters[SLIDING]["rope_theta"]),
+    }
+
+
+def _keys(s: Settings, shapes: Shapes) -> Keys:
+    parameters, kinds = _rotary_parameters(s), kinds_of(s, s.sliding_window_pattern)
+    keys = rotary_keys(parameters[FULL], s.head_dim, s.max_position_embeddings)
+    return keys | window_keys(kinds, parameters)
+
+
 GGUF_NAMES = NAMES | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -134,5 +152,5 @@ FAMILY = Family(
         "use_bidirectional_attention": Only(False),
     },
     describe,
-    Conversion("gemma3", (groups.dense, windows, _scale), offset_norms, GGUF_NAMES),
+    Conversion("gemma3", (groups.dense, windows, _scale), offset_norms, GGUF_NAMES, keys=(_keys,)),
 )

@@ -21,6 +21,7 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import Conversion
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes
 from ..gguf.metadata import Metadata
 from ..gguf.rotary import DIVISORS, read_divisors
 from ..parts import Parts
@@ -29,7 +30,7 @@ from ..tensors import Stacks, Unsupported
 from . import gemma3
 from .gemma3 import FULL, SLIDING
 
-_ROTARY = {
+_ROTARY: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
@@ -206,6 +207,24 @@ def _feed_forward_keys(keys: Metadata, tensors: Tensors, known: Fields) -> Field
     }
 
 
+def _keys(s: Settings, shapes: Shapes) -> Keys:
+    heads = _heads(s, kinds := [*gemma3.kinds_of(s)[:-1], FULL])
+    parameters, wide = s.rope_parameters or _ROTARY, heads[FULL][0]
+    narrow = heads.get(SLIDING, heads[FULL])[0]
+    divisors = torch.ones(wide // 2, device="cpu")
+    divisors[int(wide * parameters[FULL].get("partial_rotary_factor", 1)) // 2 :] = 1e30  # off
+    widths = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return gemma3.window_keys(kinds, parameters) | {
+        **{f"{key}{end}": n for key in widths for end, n in (("", wide), ("_swa", narrow))},
+        DIVISORS: divisors,
+        "rope.freq_base": float(parameters[FULL]["rope_theta"]),
+        "attention.head_count_kv": [heads[kind][1] for kind in kinds],
+        "attention.shared_kv_layers": s.num_kv_shared_layers,
+        "feed_forward_length": [shapes[f"blk.{n}.ffn_up.weight"][0] for n in range(len(kinds))],
+        "embedding_length_per_layer_input": s.hidden_size_per_layer_input or 0,
+    }
+
+
 _NAMES = gemma3.GGUF_NAMES | {
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
@@ -248,6 +267,9 @@ FAMILY = Family(
         names=_NAMES,
         attention=_attention_keys,
         fields={"num_experts_per_tok": "top_k_experts"},
+        keys=(_keys,),
+        # It leaves the experts' scales out of the second's term.
+        without_adapters=("per_layer_model_proj", "ffn_down_exps"),
     ),
     unused=_unused,
 )

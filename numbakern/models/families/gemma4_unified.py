@@ -13,4 +13,5 @@ FAMILY = gemma4.FAMILY._replace(
         "enable_moe_block": Only(False),
     },
     gguf=None,
+    filed_as=gemma4.FAMILY.model_type,
 )

@@ -6,9 +6,10 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import NAMES, Conversion
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, sigmoid_keys, usual_rotary_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
-from ..settings import COMMON, Only
+from ..settings import COMMON, Only, Settings
 
 SETTINGS = COMMON | {
     "intermediate_size": int,
@@ -64,6 +65,13 @@ def _head_norms(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     return {"use_qk_norm": "blk.0.attn_q_norm.weight" in tensors}
 
 
+def mixture_keys(s: Settings, shapes: Shapes) -> Keys:
+    return sigmoid_keys(s, shapes) | {
+        "expert_weights_norm": s.norm_topk_prob,
+        "expert_weights_scale": float(s.routed_scaling_factor),
+    }
+
+
 GGUF_GROUPS = (
     groups.dense,
     groups.experts("n_routed_experts", "moe_intermediate_size", False),
@@ -89,5 +97,6 @@ FAMILY = Family(
         "glm4moe",
         (*GGUF_GROUPS, groups.partial_rotary, groups.attention_bias, _head_norms),
         names=GGUF_NAMES | {"post_attention_layernorm": "post_attention_norm"},
+        keys=(usual_rotary_keys, mixture_keys),
     ),
 )

@@ -23,4 +23,5 @@ FAMILY = Family(
         "mlp_layer_types": None,
     },
     describe,
+    filed_as=deepseek_v3.FAMILY.model_type,
 )

@@ -5,10 +5,11 @@ from functools import partial
 from ...decoder import Block, Description
 from ..family import Family
 from ..gguf import groups
-from ..gguf.conversion import NAMES, Conversion
+from ..gguf.conversion import NAMES, Conversion, Undo, untransposed
+from ..gguf.keys import Keys, Shapes, usual_rotary_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
-from ..settings import COMMON
+from ..settings import COMMON, Settings
 from ..tensors import Unsupported
 
 _LAYOUT = {"has_bias": True, "is_transposed": True, "is_interleaved": True}
@@ -42,6 +43,17 @@ def _window(keys: Metadata, *_: object) -> groups.Fields:
     return {"sliding_window": keys.count("attention.sliding_window")}
 
 
+def _rotary_keys(s: Settings, shapes: Shapes) -> Keys:
+    s.rope_parameters = s.rope_parameters or _YARN
+    return usual_rotary_keys(s, shapes)
+
+
+def _undo(name: str, s: groups.Fields) -> Undo:
+    """transformers has the experts' gate and up rows in turn."""
+    is_first = name.endswith("experts.gate_up_proj")
+    return Undo(untransposed(1, s["intermediate_size"], 2) if is_first else None)
+
+
 FAMILY = Family(
     "gpt_oss",
     COMMON
@@ -65,12 +77,14 @@ FAMILY = Family(
     Conversion(
         "gpt-oss",
         (groups.experts("num_local_experts", "intermediate_size"), _window, groups.attention_bias),
-        names=NAMES
+        _undo,
+        NAMES
         | {
             "post_attention_layernorm": "post_attention_norm",
             "self_attn.sinks": "attn_sinks.weight",
             "mlp.router": "ffn_gate_inp",
         },
         attention=partial(groups.attention, yarn_truncates=False),
+        keys=(_rotary_keys,),
     ),
 )

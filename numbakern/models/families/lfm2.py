@@ -9,10 +9,11 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import NAMES, Conversion
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, usual_rotary_keys
 from ..gguf.metadata import Metadata
 from ..gguf.rotary import read_rotary
 from ..parts import Parts
-from ..settings import COMMON, Only, without
+from ..settings import COMMON, Only, Settings, without
 from ..tensors import Unsupported
 
 SETTINGS = without(COMMON, "rms_norm_eps") | {
@@ -109,6 +110,15 @@ def _layers(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     }
 
 
+def _layer_keys(s: Settings, shapes: Shapes) -> Keys:
+    attends = [f"blk.{n}.attn_q.weight" in shapes for n in range(s.num_hidden_layers)]
+    return {
+        "attention.head_count_kv": [s.num_key_value_heads * flag for flag in attends],
+        "feed_forward_length": shapes.get("blk.0.ffn_up.weight", (s.intermediate_size,))[0],
+        "shortconv.l_cache": s.conv_L_cache,
+    }
+
+
 GGUF = Conversion(
     "lfm2",
     (groups.dense, lambda *_: {"block_auto_adjust_ff_dim": False}),
@@ -129,6 +139,7 @@ GGUF = Conversion(
     },
     attention=_layers,
     fields={"rms_norm_eps": "norm_eps"},
+    keys=(usual_rotary_keys, _layer_keys),
 )
 FAMILY = Family(
     "lfm2",

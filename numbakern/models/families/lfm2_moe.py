@@ -5,6 +5,7 @@ from ...decoder.description import Body
 from ..family import Family
 from ..gguf import groups
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import sigmoid_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
 from . import lfm2
@@ -45,6 +46,8 @@ FAMILY = Family(
     },
     describe,
     lfm2.GGUF._replace(
-        architecture="lfm2moe", settings=(groups.dense, _EXPERTS, groups.sigmoid_routing, _mixture)
+        architecture="lfm2moe",
+        settings=(groups.dense, _EXPERTS, groups.sigmoid_routing, _mixture),
+        keys=(*lfm2.GGUF.keys, sigmoid_keys),
     ),
 )

@@ -1,5 +1,9 @@
 """Phi-3 and Phi-4: Llama with fused projections, and frequencies that switch with the length."""
 
+from typing import Any
+
+import torch
+
 from ...decoder import Attention, Block, Description, FeedForward
 from .. import rotary
 from ..cuts import cuts
@@ -7,10 +11,11 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import NAMES, Conversion
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, rotary_keys
 from ..gguf.metadata import Metadata
 from ..gguf.rotary import DIVISORS, read_divisors
 from ..parts import Parts
-from ..settings import COMMON, Only
+from ..settings import COMMON, Only, Settings
 
 _FACTORS = {f"{length}_factor": f"rope_factors_{length}.weight" for length in ("short", "long")}
 
@@ -26,12 +31,16 @@ def _layer(p: Parts, name: str, _: int) -> list[Block]:
     return p.layer(name, attention, FeedForward(gate, up, down, p.activation))
 
 
-def describe(p: Parts) -> Description:
-    scaling = rotary.parameters_of(p.s)
+def _scaling(s: Settings) -> dict[str, Any]:
+    scaling = rotary.parameters_of(s)
     if scaling["rope_type"] in ("su", "yarn", "longrope"):  # which all mean the last
-        context = p.s.original_max_position_embeddings
+        context = s.original_max_position_embeddings
         scaling |= {"rope_type": "longrope", "original_max_position_embeddings": context}
-    return p.model(_layer, p.rotary(scaling))
+    return scaling
+
+
+def describe(p: Parts) -> Description:
+    return p.model(_layer, p.rotary(_scaling(p.s)))
 
 
 def _longrope(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
@@ -50,6 +59,15 @@ def _longrope(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
         "attention_factor": gain,
     }
     return fields | {"rope_parameters": known["rope_parameters"] | scaling}
+
+
+def _keys(s: Settings, shapes: Shapes) -> Keys:
+    keys = rotary_keys(scaling := _scaling(s), s.head_dim, s.max_position_embeddings)
+    keys["rope.scaling.original_context_length"] = s.original_max_position_embeddings
+    if scaling["rope_type"] == "longrope":
+        keys["rope.scaling.attn_factor"] = float(rotary.rotary(scaling, s.head_dim, s).gain)
+        keys |= {name: torch.tensor(scaling[key]).float() for key, name in _FACTORS.items()}
+    return keys
 
 
 FAMILY = Family(
@@ -72,5 +90,6 @@ FAMILY = Family(
         (groups.dense, groups.window, groups.partial_rotary, _longrope),
         names=NAMES | {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
         rotary_tensors=(DIVISORS, *_FACTORS.values()),
+        keys=(_keys,),
     ),
 )

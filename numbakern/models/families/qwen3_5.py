@@ -6,14 +6,16 @@ import torch
 
 from ...decoder import Attention, Block, DeltaNet, Description, Linear
 from ...decoder.description import Body
+from .. import rotary
 from ..cuts import cuts
 from ..family import Family
 from ..gguf import groups
-from ..gguf.conversion import NAMES, Conversion, Undo, offset_norms, untransposed
+from ..gguf.conversion import NAMES, NEGATIVE_EXP, Conversion, Undo, offset_norms, untransposed
 from ..gguf.groups import MAX_HEAD_WIDTH, MAX_HEADS, Fields, Tensors
+from ..gguf.keys import Keys, Shapes, usual_rotary_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
-from ..settings import COMMON, Only
+from ..settings import COMMON, Only, Settings
 from ..tensors import Unsupported
 
 SETTINGS = COMMON | {
@@ -139,8 +141,27 @@ def linear_attention(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
 def _sections(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     """Which frequencies follow an image's rows and columns. To text they are all alike."""
     sections = keys.array("rope.dimension_sections", int, 4)[:3]
-    rotary = {"mrope_section": sections, "mrope_interleaved": True}
-    return {"rope_parameters": known["rope_parameters"] | rotary}
+    own = {"mrope_section": sections, "mrope_interleaved": True}
+    return {"rope_parameters": known["rope_parameters"] | own}
+
+
+def linear_attention_keys(s: Settings, shapes: Shapes) -> Keys:
+    """Older versions of llama.cpp know only the interval."""
+    flags = [f"blk.{n}.ssm_a" in shapes for n in range(s.num_hidden_layers)]
+    return {
+        "attention.recurrent_layers": flags,
+        "full_attention_interval": [*flags, False].index(False) + 1,
+        "ssm.conv_kernel": s.linear_conv_kernel_dim,
+        "ssm.state_size": s.linear_key_head_dim,
+        "ssm.group_count": s.linear_num_key_heads,
+        "ssm.time_step_rank": s.linear_num_value_heads,
+        "ssm.inner_size": s.linear_num_value_heads * s.linear_value_head_dim,
+    }
+
+
+def _section_keys(s: Settings, shapes: Shapes) -> Keys:
+    sections = rotary.parameters_of(s).get("mrope_section") or [11, 11, 10]
+    return {"rope.dimension_sections": [*sections, 0][:4]}
 
 
 def undo(name: str, s: Fields) -> Undo:
@@ -164,14 +185,15 @@ def undo(name: str, s: Fields) -> Undo:
         case "in_proj_a.weight" | "in_proj_b.weight" | "dt_bias":
             return Undo(order(1))
         case "A_log":
-            return Undo(order(1), values=lambda stored: (-stored).log())
+            return Undo(order(1), values=NEGATIVE_EXP)
     return Undo()
 
 
 GGUF_GROUPS = (linear_attention, groups.partial_rotary, _sections, groups.attention_bias)
+GGUF_KEYS = (usual_rotary_keys, linear_attention_keys, _section_keys)
 FAMILY = Family(
     "qwen3_5_text",
     SETTINGS | {"intermediate_size": int, "num_key_value_heads": 4},
     lambda p: hybrid(p, dense),
-    Conversion("qwen35", (groups.dense, *GGUF_GROUPS), undo, GGUF_NAMES),
+    Conversion("qwen35", (groups.dense, *GGUF_GROUPS), undo, GGUF_NAMES, keys=GGUF_KEYS),
 )

@@ -18,5 +18,11 @@ FAMILY = Family(
     "qwen3_5_moe_text",
     SETTINGS | {"norm_topk_prob": Only(True), "decoder_sparse_step": Only(1)},
     lambda p: qwen3_5.hybrid(p, lambda p, name, _: with_shared_expert(p, name)),
-    Conversion("qwen35moe", (*EXPERTS, *qwen3_5.GGUF_GROUPS), qwen3_5.undo, qwen3_5.GGUF_NAMES),
+    Conversion(
+        "qwen35moe",
+        (*EXPERTS, *qwen3_5.GGUF_GROUPS),
+        qwen3_5.undo,
+        qwen3_5.GGUF_NAMES,
+        keys=qwen3_5.GGUF_KEYS,
+    ),
 )

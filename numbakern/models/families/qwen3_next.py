@@ -8,7 +8,8 @@ from ...decoder.description import Body
 from ..cuts import Cut, cuts
 from ..family import Family
 from ..gguf import groups
-from ..gguf.conversion import Conversion, Piece, Undo, offset_norms
+from ..gguf.conversion import NEGATIVE_EXP, Conversion, Piece, Undo, offset_norms
+from ..gguf.keys import usual_rotary_keys
 from ..parts import Parts
 from . import qwen2_moe, qwen3_5, qwen3_5_moe
 
@@ -38,7 +39,7 @@ def _undo(name: str, s: groups.Fields) -> Undo:
     if name.endswith("in_proj_qkvz.weight"):
         return Undo(pieces=tuple(map(Piece, ("attn_qkv", "attn_gate"), _mixed_and_gate(s))))
     if name.endswith("A_log"):
-        return Undo(values=lambda stored: (-stored).log())
+        return Undo(values=NEGATIVE_EXP)
     return offset_norms(name, s)
 
 
@@ -57,5 +58,6 @@ FAMILY = Family(
         _undo,
         qwen3_5.GGUF_NAMES
         | {"linear_attn.in_proj_qkvz": "ssm_in", "linear_attn.in_proj_ba": "ssm_ba"},
+        keys=(usual_rotary_keys, qwen3_5.linear_attention_keys),
     ),
 )

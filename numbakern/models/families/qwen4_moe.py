@@ -6,8 +6,10 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import Conversion, Piece, Undo
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes
 from ..gguf.metadata import Metadata
 from ..parts import Parts
+from ..settings import Settings
 from . import qwen3_5, qwen3_5_moe, qwen4
 from .qwen2_moe import with_shared_expert
 
@@ -16,6 +18,16 @@ _CONSTANTS = {
     "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
     "ngram_heads_offsets": "ple.head_offsets",
 }
+_SIZES = {
+    "hc_count": "hyper_connection.count",
+    "hc_lowrank": "hyper_connection.low_rank",
+    "indexer_n_heads": "attention.indexer.head_count",
+    "indexer_head_dim": "attention.indexer.key_length",
+}
+
+
+def _end(s: Settings) -> int:
+    return s.eos_token_id[0] if isinstance(s.eos_token_id, list) else s.eos_token_id
 
 
 def _ngrams(p: Parts, layer: str, number: int) -> list[NGrams]:
@@ -37,7 +49,7 @@ def _ngrams(p: Parts, layer: str, number: int) -> list[NGrams]:
         multipliers=multipliers,
         sizes=sizes,
         starts=starts,
-        end=p.s.eos_token_id[0] if isinstance(p.s.eos_token_id, list) else p.s.eos_token_id,
+        end=_end(p.s),
         key=p.linear(f"{name}.key_proj", streams, width),
         value=p.linear(f"{name}.value_proj", p.dim, width),
         query_norm=p.norm(f"{name}.norm_query", streams, run=p.dim),
@@ -87,6 +99,24 @@ def _table(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     }
 
 
+def _keys(s: Settings, shapes: Shapes) -> Keys:
+    attends = [f"blk.{n}.attn_q.weight" in shapes for n in range(s.num_hidden_layers)]
+    keys = {key: getattr(s, name) for name, key in _SIZES.items()} | {
+        "attention.indexer.top_k": s.indexer_budget,
+        "attention.compress_ratios": [s.indexer_compress_ratio * flag for flag in attends],
+    }
+    if not s.ple_layer_ids:
+        return keys
+    return keys | {
+        "ple.layers": [number - 1 for number in s.ple_layer_ids],
+        "ple.ngram_size": s.ngram_size,
+        "ple.heads_per_ngram": s.heads_per_ngram,
+        "ple.conv_kernel": s.ple_conv_kernel_size,
+        "ple.eos_token_id": _end(s),
+        "embedding_length_per_layer_input": shapes["per_layer_token_embd.weight"][1],
+    }
+
+
 def _undo(name: str, s: Fields) -> Undo:
     if name.endswith("index_qk_proj.weight"):
         names = "indexer.q_proj", "indexer.k_proj"
@@ -113,12 +143,6 @@ _NAMES = (
     | {f"ple.{part}": f"ple_{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")}
     | {"ple.ple_embedding.ngram_embedding": "/per_layer_token_embd"}
 )
-_SIZES = groups.counts(
-    hc_count="hyper_connection.count",
-    hc_lowrank="hyper_connection.low_rank",
-    indexer_n_heads="attention.indexer.head_count",
-    indexer_head_dim="attention.indexer.key_length",
-)
 FAMILY = Family(
     "qwen4_moe_text",
     qwen3_5_moe.SETTINGS
@@ -140,10 +164,11 @@ FAMILY = Family(
     lambda p: qwen4.on_streams(p, lambda p, name, _: with_shared_expert(p, name), _ngrams),
     Conversion(
         "qwen4exp",
-        (*qwen3_5_moe.EXPERTS, *qwen3_5.GGUF_GROUPS, _SIZES, _indexer, _table),
+        (*qwen3_5_moe.EXPERTS, *qwen3_5.GGUF_GROUPS, groups.counts(**_SIZES), _indexer, _table),
         _undo,
         _NAMES,
         constants=_CONSTANTS,
+        keys=(*qwen3_5.GGUF_KEYS, _keys),
     ),
     aliases=("qwen4_exp_text",),
 )

@@ -7,8 +7,10 @@ from ..family import Family
 from ..gguf import groups
 from ..gguf.conversion import Conversion, paired_rotary
 from ..gguf.groups import Fields, Tensors
+from ..gguf.keys import Keys, Shapes, usual_rotary_keys
 from ..gguf.metadata import Metadata
 from ..parts import Parts
+from ..settings import Settings
 from . import llama
 
 
@@ -31,6 +33,11 @@ def _pattern(keys: Metadata, tensors: Tensors, known: Fields) -> Fields:
     return {"no_rope_layers": [*map(int, keys.array(key, bool, known["num_hidden_layers"]))]}
 
 
+def _pattern_keys(s: Settings, shapes: Shapes) -> Keys:
+    usual = [(n + 1) % s.no_rope_layer_interval for n in range(s.num_hidden_layers)]
+    return {"attention.rope_pattern": [*map(bool, (s.no_rope_layers or usual)[: len(usual)])]}
+
+
 FAMILY = Family(
     "smollm3",
     {
@@ -48,6 +55,9 @@ FAMILY = Family(
     },
     lambda p: p.model(_layer),
     Conversion(
-        "smollm3", (groups.dense, groups.attention_bias, groups.mlp_bias, _pattern), paired_rotary
+        "smollm3",
+        (groups.dense, groups.attention_bias, groups.mlp_bias, _pattern),
+        paired_rotary,
+        keys=(usual_rotary_keys, _pattern_keys),
     ),
 )

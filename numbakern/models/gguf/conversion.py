@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..cuts import Cut
+from ..settings import Settings
 from .groups import Fields, Group, attention
+from .keys import Keys, Shapes, usual_rotary_keys
 from .rotary import DIVISORS
 
 # transformers' name and the file's, of a module or else of a parameter. Those that start with
@@ -43,6 +45,9 @@ class Piece(NamedTuple):
     is_stack: bool = False  # a matrix for each of the ranges
     is_transposed: bool = False
 
+    def name_in_file(self, parameter: str) -> str:
+        return f"blk.{parameter.split('.')[2]}.{self.name}.weight"
+
     def shape(self, channels: int) -> tuple[int, ...]:
         if not self.is_stack:
             return sum(map(len, self.rows)), channels
@@ -50,12 +55,21 @@ class Piece(NamedTuple):
         return len(self.rows), *(sizes[::-1] if self.is_transposed else sizes)
 
 
+class Change(NamedTuple):
+    forth: Callable[[Tensor], Tensor]  # as the converter makes it
+    back: Callable[[Tensor], Tensor]
+
+
+PLUS_ONE = Change(lambda own: own + 1, lambda stored: stored - 1)
+NEGATIVE_EXP = Change(lambda own: -own.exp(), lambda stored: (-stored).log())
+
+
 class Undo(NamedTuple):
-    """The original is `values(stored[rows][:, columns])`. Only small tensors change in value."""
+    """The original is `values.back(stored[rows][:, columns])`. Only small tensors have `values`."""
 
     rows: Tensor | None = None
     columns: Tensor | None = None
-    values: Callable[[Tensor], Tensor] | None = None
+    values: Change | None = None
     pieces: tuple[Piece, ...] = ()  # where the file does not have it whole
 
 
@@ -72,7 +86,7 @@ def unchanged(name: str, settings: Fields) -> Undo:
 def offset_norms(name: str, settings: Fields) -> Undo:
     """transformers adds 1 to a norm's weight, and the file has the sum."""
     is_norm = "norm" in name.split(".")[-2] and not name.endswith("linear_attn.norm.weight")
-    return Undo(values=(lambda stored: stored - 1) if is_norm else None)
+    return Undo(values=PLUS_ONE if is_norm else None)
 
 
 def paired_rotary(name: str, settings: Fields) -> Undo:
@@ -93,6 +107,9 @@ class Conversion(NamedTuple):
     fields: Mapping[str, str] = {}  # the family's own names for some of the usual ones
     rotary_tensors: tuple[str, ...] = (DIVISORS,)  # which are read as settings
     constants: Mapping[str, str] = {}  # the keys that hold its buffers of integers
+    # For writing: its keys beside the usual ones, and where llama.cpp's adapters do not work.
+    keys: tuple[Callable[[Settings, Shapes], Keys], ...] = (usual_rotary_keys,)
+    without_adapters: tuple[str, ...] = ()
 
     def name_in_file(self, parameter: str) -> str | None:
         prefix, name = "", parameter

@@ -14,9 +14,14 @@ DIVISORS = "rope_freqs.weight"  # what each frequency is divided by
 _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
 
 
-def _llama3_divisors(theta: float, width: int, factor: float) -> Tensor:
+def llama3_divisors(
+    theta: float,
+    width: int,
+    factor: float,
+    bounds: tuple[int, float, float] = (_LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH),
+) -> Tensor:
     frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
-    kept = kept_by_llama3(frequencies, _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH)
+    kept = kept_by_llama3(frequencies, *bounds)
     return (1 / (kept + (1 - kept) / factor)).float()
 
 
@@ -32,7 +37,7 @@ def _from_divisors(divisors: Tensor, theta: float, width: int, context: int) -> 
     """A config holds no tensors, so find the settings that give this one."""
     factor = float(divisors.max())
     # The converter works in fp32, and a factor of 32 magnifies its rounding.
-    if torch.allclose(divisors, _llama3_divisors(theta, width, factor), rtol=1e-5, atol=0):
+    if torch.allclose(divisors, llama3_divisors(theta, width, factor), rtol=1e-5, atol=0):
         return {
             "rope_type": "llama3",
             "factor": factor,

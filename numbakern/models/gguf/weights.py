@@ -116,8 +116,7 @@ class FileTensors(Tensors):
 
     def _pieces(self, name: str, shape: Shape) -> dict[Piece, Stored]:
         pieces = () if self.has(name) else self._conversion.undo(name, self._settings).pieces
-        stem = f"blk.{name.split('.')[2]}" if pieces else ""
-        return {p: self._blocks(f"{stem}.{p.name}.weight", p.shape(shape[1])) for p in pieces}
+        return {p: self._blocks(p.name_in_file(name), p.shape(shape[1])) for p in pieces}
 
     def pieces(self, name: str, shape: Shape) -> list[Tensor]:
         return [self._weight([stored]) for stored in self._pieces(name, shape).values()]
@@ -133,7 +132,7 @@ class FileTensors(Tensors):
         values = self._floats(source := self._name(name), shape)
         rows, _, change, _ = self._conversion.undo(name, self._settings)
         values = values if rows is None else values[rows]
-        values = change(values) if change else values
+        values = change.back(values) if change else values
         if not torch.isfinite(values).all():
             raise damaged(self._file.path, f"{source} gives {name} values that are not finite")
         return values

@@ -55,13 +55,28 @@ class Llama:
         running.n_ctx, running.n_seq_max = room * sequences, sequences
         running.kv_unified, running.swa_full = is_unified, False  # as its own programs have it
         running.n_threads = running.n_threads_batch = torch.get_num_threads()
-        model = c.llama_model_load_from_file(bytes(path), loading)
+        model = self._model = c.llama_model_load_from_file(bytes(path), loading)
+        if not model:
+            raise RuntimeError(f"llama.cpp refuses {path}")
         self.context, self.length = c.llama_init_from_model(model, running), 0
         self.vocabulary = c.llama_vocab_n_tokens(c.llama_model_get_vocab(model))
         self.batch = c.llama_batch_init(running.n_batch, 0, 1)
         weakref.finalize(
             self, lambda context=self.context: (c.llama_free(context), c.llama_model_free(model))
         )
+
+    def adapt(self, path):
+        c = self.c
+        if not (adapter := c.llama_adapter_lora_init(self._model, bytes(path))):
+            raise RuntimeError(f"llama.cpp refuses the adapter {path}")
+        adapters, scales = (c.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1)
+        c.llama_set_adapters_lora(self.context, adapters, 1, scales)
+
+    def tokenize(self, text):
+        """With no token put around it, and with special ones read as such."""
+        vocabulary, data = self.c.llama_model_get_vocab(self._model), text.encode()
+        room = (self.c.llama_token * (len(data) + 8))()
+        return room[: self.c.llama_tokenize(vocabulary, data, len(data), room, len(room), 0, 1)]
 
     def clear(self):
         self.c.llama_memory_clear(self.c.llama_get_memory(self.context), False)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, chat, finetune, generate, info, quantize, serve, warmup
+from . import bench, chat, export, finetune, generate, info, quantize, serve, warmup
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="numbakern", description="Fast CPU kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"numbakern {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (quantize, generate, chat, serve, finetune, info, bench, warmup):
+    for command in (quantize, generate, chat, serve, finetune, export, info, bench, warmup):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=command.run)

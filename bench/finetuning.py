@@ -10,7 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import numbakern
 from bench import decoding, llama, text
+from numbakern.finetuning.loss import summed_loss
+from numbakern.finetuning.run import STATE_DTYPE
 from numbakern.optim import FusedAdamW
+from numbakern.runtime.allocator import give_back_freed_memory
 from numbakern.runtime.machine import process_bytes
 from numbakern.speedtest.models import generating
 from numbakern.speedtest.timing import OURS, Contender, Result, race
@@ -18,11 +21,12 @@ from numbakern.speedtest.timing import OURS, Contender, Result, race
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, STEPS, HELD_OUT = 512, 100, 8
 INT8, Q4_K_M, BF16 = f"{OURS}, int8", f"{OURS}, Q4_K_M", "PEFT bf16"
+FP32 = "PEFT fp32"
 MODELS = {
     INT8: lambda: numbakern.load(NAME)[0],
     Q4_K_M: lambda: numbakern.load(llama.granite("Q4_K_M"))[0],
     BF16: lambda: AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16),
-    "PEFT fp32": lambda: AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
+    FP32: lambda: AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
 }
 
 
@@ -42,13 +46,18 @@ def _rows(count):
 
 
 def _stepper(name, model):
-    """Each side has its own fused AdamW."""
+    """Each side has its own fused AdamW. Ours has `numbakern finetune`'s loss and state."""
     params = [param for param in model.train().parameters() if param.requires_grad]
-    kind = FusedAdamW if name.startswith(OURS) else partial(torch.optim.AdamW, fused=True)
-    optimizer = kind(params, lr=2e-4)
+    if is_ours := name.startswith(OURS):
+        optimizer = FusedAdamW(params, lr=2e-4, state_dtype=STATE_DTYPE)
+    else:
+        optimizer = torch.optim.AdamW(params, lr=2e-4, fused=True)
 
     def step(ids):
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        if is_ours:
+            (summed_loss(model.get_base_model(), ids, ids) / ids[:, 1:].numel()).backward()
+        else:
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -61,6 +70,8 @@ def _training(name, rows):
 
 
 def _print_peak(name):
+    if name.startswith(OURS):
+        give_back_freed_memory()
     (model := adapted(MODELS[name]())).gradient_checkpointing_enable()
     step = _stepper(name, model)
     for ids in _rows(2):
@@ -72,7 +83,7 @@ def speed_and_memory():
     suite, rows = "Fine-tuning Granite", _rows(8)
     entrants = {name: partial(_training, name, rows) for name in MODELS}
     yield from race(suite, f"a step of {TOKENS} tokens", TOKENS, entrants, 15)
-    for name in (INT8, Q4_K_M, BF16):  # of the whole process, mapped weights included
+    for name in MODELS:  # of the whole process, mapped weights included
         code = f"import bench.finetuning as f; f._print_peak({name!r})"
         peak = float(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
         yield Result(f"{suite}, peak memory, GB", "with checkpointing", TOKENS, name, value=peak)

@@ -60,6 +60,8 @@ SECTIONS = {
     "finetuning": ("finetuning", "speed_and_memory", (), {}),
     "unmerged": ("finetuning", "unmerged", (), {}),
     "finetuning-quality": ("finetuning", "quality", (), {}),
+    "task": ("task", "learning", (), {}),
+    "training-memory": ("training_memory", "qwen3_5", (), {}),
     "threading": ("model", "threading_layers", (), {}),
     "backends": ("threads", "backends", (), {}),
     "busy": ("threads", "busy_machine", (), {}),

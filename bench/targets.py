@@ -3,6 +3,7 @@
 python -m bench.targets [RESULTS.json]
 """
 
+import math
 import sys
 from collections.abc import Iterator
 from itertools import product
@@ -290,19 +291,24 @@ def serving_targets(find: Lookup) -> Iterator[Target]:
 
 
 def finetuning_targets(find: Lookup) -> Iterator[Target]:
-    suite, peer = "Fine-tuning Granite", "PEFT bf16"
+    suite, step = "Fine-tuning Granite", "a step of 512 tokens"
     for kind in ("int8", "Q4_K_M"):
-        yield from find.against(
-            suite, "a step of 512 tokens", {"best peer": 1.3}, f"{OURS}, {kind}"
-        )
+        yield from find.against(suite, step, {"best peer": 2}, f"{OURS}, {kind}")
         adapted = f"{OURS}, with the adapter"
         yield from find.against("Granite with an adapter, tokens/s", kind, {OURS: 0.85}, adapted)
-    for table, case, kind, goal in (
-        ("peak memory, GB", "with checkpointing", "Q4_K_M", 0.5),
-        ("held-out loss", "after 100 steps", "int8", 1.02),
+    times = find.numbers(suite, step)
+    faster = min(("PEFT bf16", "PEFT fp32"), key=lambda peer: times.get(peer, math.inf))
+    for table, case, kind, peer, goal in (
+        ("peak memory, GB", "with checkpointing", "Q4_K_M", faster, 0.333),
+        ("held-out loss", "after 100 steps", "int8", "PEFT bf16", 1.02),
     ):
         ratio = find.ratio(f"{suite}, {table}", case, f"{OURS}, {kind}", ours=peer)
         yield Target(f"{suite}, {kind}, {case}", f"{table} over {peer}'s", ratio, goal, True)
+    scores = find.numbers("Granite Q4_K_M on WordNet's kinds, % right", "after")
+    gap = abs(scores[OURS] - scores["llama.cpp, merged"]) if scores else None
+    yield Target("Granite Q4_K_M, exported", "llama.cpp's score from ours, points", gap, 2, True)
+    total = find.numbers("Fine-tuning Qwen3.5-35B-A3B's shape, GB", "40 layers").get(OURS)
+    yield Target("Fine-tuning Qwen3.5-35B-A3B, 2,048 tokens", "GB with its file", total, 32, True)
 
 
 def targets(results: list[Result]) -> list[Target]:

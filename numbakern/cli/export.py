@@ -99,6 +99,8 @@ def run(arguments: argparse.Namespace) -> None:
     _check_out(arguments, out, Path(arguments.model).expanduser())
     rows = None if arguments.data is None else read_rows(arguments.data)
     with notices.plainly():
+        # What loading says of a file's draft layers and types is not true of the copy.
+        warnings.filterwarnings("ignore", ".*(only drafts tokens|cannot be read in place)")
         source = Source(arguments.model, arguments.file, arguments.adapter)
         _check_out(arguments, out, source.checkpoint.path)
         contents = (source.adapter_only if arguments.adapter_only else source.merged)(

@@ -74,6 +74,7 @@ def _trainer(
         peft_config=lora_config(model, recipe.rank, recipe.alpha or 2 * recipe.rank),
     )
     trainer.remove_callback(PrinterCallback)
+    trainer.processing_class = None  # or it would be saved each time, and change the model's config
     return fuse_trainer(trainer, state_dtype=STATE_DTYPE)
 
 

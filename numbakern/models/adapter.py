@@ -106,8 +106,9 @@ def check_adapter(name: str) -> None:
     """Of a path, before the model is fetched for it."""
     path = Path(name).expanduser()
     is_local = path.exists() or name.startswith((".", "/", "~")) or name.lower().endswith(".gguf")
+    is_llama_cpps = path.is_file() and not path.match("adapter_*.[!gG]*")  # or one of PEFT's two
     for part in ("adapter_config.json", "adapter_model.*"):
-        if is_local and not path.is_file() and not any(path.glob(part)):
+        if is_local and not is_llama_cpps and not any(path.glob(part)):
             raise FileNotFoundError(
                 f"the adapter {name} has no {part}; give the folder that PEFT saved, or "
                 "llama.cpp's adapter file"

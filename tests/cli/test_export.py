@@ -93,6 +93,7 @@ def test_bad_arguments_are_named_and_nothing_is_written(inputs, tmp_path, capsys
         ([*alone, "--data", data], "nothing to compare"),
         (["--type", "Q8_0"], "use llama-quantize"),
         (["--adapter", tmp_path / "none.gguf"], "has no adapter_config.json"),
+        (["--adapter", adapter / "adapter_model.safetensors"], "give the folder that PEFT saved"),
         (["--adapter", source], "is no LoRA adapter"),
         (["--data", data], "d.jsonl, line 2: it has 'txt'"),
     ):

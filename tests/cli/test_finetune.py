@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import peft
@@ -11,8 +12,9 @@ from numbakern.cli import main
 from numbakern.finetuning import trainer
 from numbakern.finetuning.folder import RECORD, RunFolder
 from numbakern.finetuning.progress import Progress
+from tests.export import making
 from tests.support import start_python
-from tests.tiny_gguf import reference_model, tiny_gguf
+from tests.tiny_gguf import original, reference_model, tiny_gguf
 from tests.tiny_models import tiny_model, tiny_tokenizer
 
 ROWS = [{"prompt": "n" * number, "completion": "heron" + "!" * (number % 3)} for number in range(9)]
@@ -177,6 +179,22 @@ def test_a_run_that_diverges_saves_no_adapter(inputs, tmp_path, capsys):
     assert "lower --learning-rate" in capsys.readouterr().err
     assert not (tmp_path / WEIGHTS).exists()
     assert finetune(*inputs, tmp_path, "--steps", 1) == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", making.FAMILIES)
+def test_each_family_goes_from_a_file_to_a_file(family, inputs, tmp_path, capsys):
+    folder, out = making.saved(original(family), tmp_path / "model"), tmp_path / "adapter"
+    source = making.export(folder, tmp_path / "source.gguf", "--type", "Q8_0")
+    assert (
+        finetune(source, inputs[1], out, "--held-out-file", inputs[1], *SHORT[:4], *SHORT[6:]) == 0
+    )
+    assert all(tensor.any() for tensor in load_file(out / WEIGHTS).values())
+    flags = source, tmp_path / "out.gguf", "--adapter", out, "--data", inputs[1]
+    assert main(["export", *map(str, flags)]) == 0
+    loss = float(re.search(r"the new file +(\S+)", capsys.readouterr().out)[1])
+    assert loss == pytest.approx(record(out)["loss_after"], rel=0.03)
+    assert loss < 0.9 * record(out)["loss_before"]
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt2"])

@@ -70,9 +70,12 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _compare(source: "Source", written: Path, examples: "list[Example]", text: str) -> None:
     from ..export.comparing import compare, exact_decoder, targets
 
-    runs = {"the model": (source.checkpoint, None), "the new file": (GGUFFile(written), None)}
-    if adapter := source.adapter():
-        runs = {"the model with the adapter": (source.checkpoint, adapter), **runs}  # type: ignore[dict-item]
+    adapter = source.adapter()
+    runs = {
+        **({"the model with the adapter": (source.checkpoint, adapter)} if adapter else {}),
+        "the model": (source.checkpoint, None),
+        "the new file": (GGUFFile(written), None),
+    }
     scores = compare((exact_decoder(*run) for run in runs.values()), examples)
     print(f"{f'on {len(targets(examples))} tokens of {text}':<40} {'loss':>8} {'divergence':>11}")
     for name, (loss, divergence) in zip(runs, scores, strict=True):
@@ -92,10 +95,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ..export.source import Source
 
     _check_flags(arguments)
-    out, is_compared = (
-        arguments.out.expanduser(),
-        not (arguments.no_compare or arguments.adapter_only),
-    )
+    out = arguments.out.expanduser()
+    is_compared = not (arguments.no_compare or arguments.adapter_only)
     _check_out(arguments, out, Path(arguments.model).expanduser())
     rows = None if arguments.data is None else read_rows(arguments.data)
     with notices.plainly():
@@ -103,9 +104,8 @@ def run(arguments: argparse.Namespace) -> None:
         warnings.filterwarnings("ignore", ".*(only drafts tokens|cannot be read in place)")
         source = Source(arguments.model, arguments.file, arguments.adapter)
         _check_out(arguments, out, source.checkpoint.path)
-        contents = (source.adapter_only if arguments.adapter_only else source.merged)(
-            arguments.type
-        )
+        make = source.adapter_only if arguments.adapter_only else source.merged
+        contents = make(arguments.type)
         examples = comparing.sample(source.checkpoint, rows) if is_compared else []
         staging.sweep(out.parent, source.checkpoint.path)
         with staging.beside(out) as folder:

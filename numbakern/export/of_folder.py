@@ -62,14 +62,15 @@ def _check(
         fields = read_settings(file, family.gguf, read_vocabulary(metadata))
         again = Inventory({"model_type": family.model_type, **fields}, folder.tensors())
     except (ValueError, Unsupported) as error:
-        cause = str(error).removeprefix(str(folder.path)).split(": ", 1)[-1].split(". ")[0]
-        cause = f"read back, {cause.partition(';')[0]}"
+        # Without the file and the remedy, which are those for someone who loads it.
+        cause = re.split(r"; |\. ", str(error).rpartition(": ")[2])[0]
     else:
         if not (path := next(differences(inventory.description, again.description), None)):
             return
-        cause = f"read back, it has another {path}"
+        cause = f"it has another {path}"
     raise ValueError(
-        f"GGUF cannot hold the settings of {folder.path}: {cause}; run it from its folder instead"
+        f"GGUF cannot hold the settings of {folder.path}: read back, {cause}; run it from "
+        "its folder instead"
     )
 
 

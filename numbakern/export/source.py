@@ -15,6 +15,9 @@ from .inventory import Inventory
 from .of_file import of_file
 from .of_folder import of_folder
 
+_FOR_A_MODEL = "use llama.cpp's convert_hf_to_gguf.py"
+_FOR_AN_ADAPTER = "check that it is for this model, or merge it with PEFT and export that folder"
+
 
 @contextmanager
 def _refusing(what: str, remedy: str) -> Iterator[None]:
@@ -30,7 +33,7 @@ class Source:
     def __init__(self, model: str, file: str | None, adapter: str | None) -> None:
         self._adapter, name = adapter, locate(model, file, {})
         self.checkpoint: GGUFFile | Folder
-        with _refusing(model, "use llama.cpp's convert_hf_to_gguf.py"):
+        with _refusing(model, _FOR_A_MODEL):
             if os.path.isfile(name):
                 self.checkpoint = GGUFFile(name)
             else:  # the weights are fetched once the settings are known to do
@@ -39,12 +42,8 @@ class Source:
                 self.checkpoint.tokenizer()
             config = self.checkpoint.config
             self._layout, tensors = layout_of(config), self.checkpoint.tensors()
-        remedy = (
-            "check that it is for this model, or merge it with PEFT and export the saved folder"
-        )
-        with _refusing(
-            *(f"the adapter {adapter}", remedy) if adapter else (model, "save it again")
-        ):
+        blamed = (f"the adapter {adapter}", _FOR_AN_ADAPTER) if adapter else (model, _FOR_A_MODEL)
+        with _refusing(*blamed):
             self._inventory = Inventory(config, tensors, self.adapter())
         if adapter and not self._inventory.terms:
             raise ValueError(f"the adapter {adapter} changes nothing; train it, or leave it out")
@@ -69,9 +68,8 @@ class Source:
         model = self._model(type)
         if not terms and isinstance(self.checkpoint, GGUFFile):
             return model
-        return with_file_type(
-            changes.merged(model, changes.in_file(terms, self._layout, model), type)
-        )
+        found = changes.in_file(terms, self._layout, model)
+        return with_file_type(changes.merged(model, found, type))
 
     def adapter_only(self, type: str | None) -> Contents:
         terms = changes.in_file(self._inventory.terms, self._layout, model := self._model(None))

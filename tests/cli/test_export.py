@@ -9,8 +9,6 @@ from numbakern.cli import main
 from tests.export.making import adapted, export, refusal, saved
 from tests.tiny_gguf import original, reference_model, tiny_gguf
 
-pytestmark = pytest.mark.filterwarnings("default")
-
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):

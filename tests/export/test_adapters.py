@@ -25,9 +25,9 @@ from tests.tiny_gguf import Contents, converted, original, reference_model, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CLOSE = 3e-4
-# Those whose files have other orders, or cut a matrix. The long tests have all.
-UNUSUAL = ["granitemoe", "gpt_oss", "qwen3_5_moe_text", "qwen3_next", "phi3"]
-EACH = [pytest.param(n, marks=[] if n in UNUSUAL else pytest.mark.slow) for n in FAMILIES]
+# Those whose files have other orders, or cut a matrix. The others are long tests.
+UNUSUAL = ["granitemoe", "gpt_oss", "qwen3_5_moe_text", "qwen3_next", "deepseek_v3"]
+EACH = [pytest.param(n, marks=[] if n in UNUSUAL else pytest.mark.long) for n in FAMILIES]
 
 
 def both_ways(source, adapter, wanted, folder):
@@ -190,3 +190,12 @@ def test_an_adapter_that_cannot_be_merged_is_refused(options, message, tmp_path,
     adapted(original("llama"), adapter := tmp_path / "adapter", **options)
     source = tiny_gguf(tmp_path / "model.gguf")
     assert message in refusal(capsys, source, tmp_path / "out.gguf", "--adapter", adapter)
+
+
+def test_what_peft_has_merged_into_a_quantised_model_exports(tmp_path):
+    model = numbakern.load(tiny_gguf(tmp_path / "model.gguf", "llama", "Q4_0"))[0]
+    options = {"target_modules": {"q_proj"}, "use_dora": True, "modules_to_save": ["norm"]}
+    model = adapted(model, tmp_path / "adapter", **options).merge_and_unload()
+    out = export(saved(model, tmp_path / "merged"), tmp_path / "out.gguf")
+    assert [types(out)[f"blk.0.attn_{part}.weight"] for part in "qk"] == ["Q8_0", "Q4_0"]
+    assert error(logits(out), expected(model.dequantize())) < 0.03

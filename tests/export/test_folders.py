@@ -23,7 +23,6 @@ from tests.export.making import (
 from tests.tiny_gguf import LLAMA3, YARN, converted, original, tiny_gguf
 from tests.tiny_models import rounded, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore")
 CLOSE = 2e-4
 VARIANTS = [
     ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
@@ -82,7 +81,6 @@ def test_a_folder_that_was_saved_from_a_file_gives_its_bytes_back(family, tmp_pa
         assert stored.type == "F32" or torch.equal(tensors(out)[name].data, stored.data)
 
 
-@pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
     ("family", "changes", "key"),
     [

@@ -112,7 +112,10 @@ def test_a_run_that_ctrl_c_stopped_ends_as_one_that_was_not(step, inputs, tmp_pa
     assert (out / WEIGHTS).exists()
     (cut := out / ".checkpoints/checkpoint-9").mkdir()  # as a kill during a save leaves it
     (cut / "trainer_state.json").write_text('{"global_step": 9')
+    taken = []
+    monkeypatch.setattr(Progress, "on_step_begin", lambda *_, **__: taken.append(1))
     assert finetune(*inputs, out, *SHORT) == 0
+    assert len(taken) == 5 - step
     assert are_same_runs(out, tmp_path / "whole")
 
 

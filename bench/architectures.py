@@ -22,7 +22,7 @@ from transformers.models.auto.configuration_auto import (
 )
 
 from numbakern.integrations.transformers import Int8Config, quantize_model
-from tests.tiny_models import distance, outputs, randomised, rounded, tiny_config
+from synthetic.models import distance, outputs, randomised, rounded, tiny_config
 
 MAX_PARAMETERS = 100e6
 ROPE = {"rope_type": "default", "rope_theta": 1e4}

@@ -10,7 +10,7 @@ from numbakern.moe import MoEFeedForward
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.speedtest import layers
 from numbakern.speedtest.timing import OURS, race
-from tests.support import random_stored
+from synthetic.weights import random_stored
 
 MAIN_TYPES = ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "MXFP4")
 OTHER_TYPES = (

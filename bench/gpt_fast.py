@@ -7,7 +7,7 @@ import torch
 
 from numbakern.integrations.gpt_fast import convert, which_path
 from numbakern.speedtest.timing import OURS, Contender, race, relative_error
-from tests.tiny_gpt_fast import Mixtral
+from synthetic.gpt_fast import Mixtral
 
 # The vocabulary is small, so that the head weighs about as little as it does beside 32 layers.
 SIZES = {

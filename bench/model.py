@@ -19,7 +19,7 @@ from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.integrations.transformers.native import which_path
 from numbakern.runtime.machine import process_bytes
 from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
-from tests.tiny_models import rounded
+from synthetic.models import rounded
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 NEW_TOKENS = 32

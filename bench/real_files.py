@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import text
 from numbakern.models.gguf.container import open_container
-from tests.tiny_gguf import (
+from synthetic.gguf_files import (
     TEXTS,
     Contents,
     original,

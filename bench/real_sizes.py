@@ -15,7 +15,7 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.tiny_gguf import converted, tokenizer_keys, write
+from synthetic.gguf_files import converted, tokenizer_keys, write
 
 
 class Shape(NamedTuple):

@@ -18,7 +18,7 @@ from bench import asked, processes, released
 from bench.threads import ROOT
 from numbakern.speedtest import layers, optimizers
 from numbakern.speedtest.timing import SETTLE_SECONDS, Result
-from tests.support import random_stored
+from synthetic.weights import random_stored
 
 COMMIT, SUITE = "8de2c02", "Speed over the last release"
 SECONDS = 6  # for each case

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from numbakern.speedtest.timing import OURS, Result
-from tests.tiny_gguf import converted, write
+from synthetic.gguf_files import converted, write
 
 SUITE, TOKENS, LAYERS = "Fine-tuning Qwen3.5-35B-A3B's shape, GB", 2048, 40
 MEASURED = (4, 8)  # three delta nets and attention, once and twice

@@ -6,8 +6,8 @@ import pytest
 
 import numbakern
 from numbakern.integrations import gpt_fast, transformers
+from synthetic.models import tiny_model, tiny_tokenizer
 from tests.support import ROOT
-from tests.tiny_models import tiny_model, tiny_tokenizer
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}

@@ -10,9 +10,9 @@ import pytest
 
 import numbakern.integrations
 from numbakern.optim import FusedAdamW
+from synthetic.gguf_files import original, tiny_gguf
+from synthetic.models import tiny_tokenizer
 from tests.support import ROOT, run_python
-from tests.tiny_gguf import original, tiny_gguf
-from tests.tiny_models import tiny_tokenizer
 
 LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 WRAPPED = [

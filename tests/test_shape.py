@@ -17,7 +17,8 @@ from numbakern.moe import loops as moe
 from numbakern.optim import FusedAdagrad, FusedAdam, FusedLion
 from numbakern.optim import loops as optim
 from numbakern.quantized import loops as quantized
-from tests.support import parameter, random_layer, random_weight, run_python
+from synthetic.weights import random_weight
+from tests.support import parameter, random_layer, run_python
 
 KERNELS = [
     kernel

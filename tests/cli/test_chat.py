@@ -10,7 +10,7 @@ import pytest
 from numbakern.cli import loading, main
 from numbakern.decoder import Decoder
 from numbakern.engine.markup import THOUGHTS
-from tests.tiny_chat import marked_engine, row, saved_chat
+from synthetic.chat import marked_engine, row, saved_chat
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import torch
 from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
 from numbakern.speedtest import layers, models, suites
+from synthetic.gguf_files import tiny_gguf
+from synthetic.models import tiny_model, tiny_tokenizer
 from tests.support import finish, start_python
-from tests.tiny_gguf import tiny_gguf
-from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
 def test_info_says_which_path_a_model_takes(tmp_path, capsys):

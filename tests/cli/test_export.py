@@ -6,8 +6,8 @@ import torch
 
 import numbakern
 from numbakern.cli import main
+from synthetic.gguf_files import original, reference_model, tiny_gguf
 from tests.export.making import adapted, export, refusal, saved
-from tests.tiny_gguf import original, reference_model, tiny_gguf
 
 
 @pytest.fixture(scope="module")

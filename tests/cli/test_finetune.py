@@ -12,10 +12,10 @@ from numbakern.cli import main
 from numbakern.finetuning import trainer
 from numbakern.finetuning.folder import RECORD, RunFolder
 from numbakern.finetuning.progress import Progress
+from synthetic.gguf_files import original, reference_model, tiny_gguf
+from synthetic.models import tiny_model, tiny_tokenizer
 from tests.export import making
 from tests.support import start_python
-from tests.tiny_gguf import original, reference_model, tiny_gguf
-from tests.tiny_models import tiny_model, tiny_tokenizer
 
 ROWS = [{"prompt": "n" * number, "completion": "heron" + "!" * (number % 3)} for number in range(9)]
 WEIGHTS = "adapter_model.safetensors"

@@ -10,10 +10,10 @@ from peft import LoraConfig, get_peft_model
 import numbakern
 from numbakern.cli import compiling, main, prompts
 from numbakern.codegen import Native, cache
+from synthetic.chat import saved_chat
+from synthetic.gguf_files import tiny_gguf
+from synthetic.models import tiny_model
 from tests.support import finish, start_python
-from tests.tiny_chat import saved_chat
-from tests.tiny_gguf import tiny_gguf
-from tests.tiny_models import tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import pytest
 from transformers import PreTrainedModel
 
 from numbakern.cli import main
+from synthetic.models import edit_config, edit_tensors, tiny_model, tiny_tokenizer
 from tests.support import start_python
-from tests.tiny_models import edit_config, edit_tensors, tiny_model, tiny_tokenizer
 
 
 def saved(folder, model_type="mixtral", **options):

@@ -13,11 +13,11 @@ from peft import LoraConfig, get_peft_model
 from numbakern import Engine
 from numbakern.cli import main
 from numbakern.server import Settings, serve
+from synthetic.chat import saved_chat, user
+from synthetic.gguf_files import tiny_gguf
+from synthetic.models import tiny_model
 from tests.server.support import connected, opened
 from tests.support import start_python
-from tests.tiny_chat import saved_chat, user
-from tests.tiny_gguf import tiny_gguf
-from tests.tiny_models import tiny_model
 
 # The command, in a process where importing transformers fails.
 COMMAND = """

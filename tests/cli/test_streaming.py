@@ -4,7 +4,7 @@ import pytest
 
 from numbakern.cli.streaming import show
 from numbakern.engine.markup import THOUGHTS
-from tests.tiny_chat import marked_engine, row, user
+from synthetic.chat import marked_engine, row, user
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

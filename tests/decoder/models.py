@@ -29,7 +29,7 @@ from numbakern.decoder import (
     Turns,
 )
 from numbakern.models.cuts import cuts
-from tests.support import random_stored
+from synthetic.weights import random_stored
 
 VOCABULARY = 50
 

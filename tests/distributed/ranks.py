@@ -31,7 +31,8 @@ from numbakern.moe.layer import Int8Experts
 from numbakern.moe.reference import experts
 from numbakern.optim import FusedAdamW, FusedRowwiseAdagrad, fuse, shards, step_in_backward
 from numbakern.optim.checkpoint import LoadPlanner
-from tests.support import expected_output, random_layer, random_weight, torch_writes, worst_error
+from synthetic.weights import random_weight
+from tests.support import expected_output, random_layer, torch_writes, worst_error
 
 FOLDER, RANK, RANKS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 CLIP = {"lr": 0.01, "eps": 1e-3, "max_grad_norm": 0.1}
@@ -305,7 +306,7 @@ def check_data_parallel_int8_layers():
 
 def check_fully_shard_leaves_int8_layers_whole():
     from numbakern.integrations.transformers import quantize_model
-    from tests.tiny_models import outputs, tiny_model
+    from synthetic.models import outputs, tiny_model
 
     torch.manual_seed(0)
     layers = nn.Sequential(Int8Linear.from_float(nn.Linear(128, 128)), random_layer())
@@ -329,7 +330,7 @@ def check_fully_shard_leaves_int8_layers_whole():
 
 def check_a_sharded_model_with_biases():
     from numbakern.integrations.transformers import quantize_model, which_path
-    from tests.tiny_models import outputs, tiny_model
+    from synthetic.models import outputs, tiny_model
 
     model = quantize_model(tiny_model("gpt_oss"))
     sharded = shard_experts(copy.deepcopy(model))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from numbakern.engine.calls import read_calls, write_calls
 from numbakern.engine.markup import CALLS, HERMES, THOUGHTS, Form
-from tests.tiny_chat import END, marked_engine, parrot_engine, row, tool, user
+from synthetic.chat import END, marked_engine, parrot_engine, row, tool, user
 
 ARGUMENTS = {"city": "7", "days": [1, True]}
 TOOLS = [tool(city={"type": "string"}, days={"type": "array"}), tool("find_all")]

@@ -12,9 +12,9 @@ import numbakern
 from numbakern import Engine
 from numbakern.decoder import Decoder
 from numbakern.engine.scheduler import FEW_TOKENS, MAX_SAVED
-from tests.tiny_chat import TEMPLATE, saved_chat, user
-from tests.tiny_gguf import original
-from tests.tiny_models import tiny_model, tiny_tokenizer
+from synthetic.chat import TEMPLATE, saved_chat, user
+from synthetic.gguf_files import original
+from synthetic.models import tiny_model, tiny_tokenizer
 
 KINDS = {
     "plain": ("llama", {}),

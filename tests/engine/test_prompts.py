@@ -7,7 +7,7 @@ from transformers import ByT5Tokenizer
 
 from numbakern.engine.markup import HERMES
 from numbakern.integrations.transformers.tokenizers import Theirs
-from tests.tiny_chat import CHATML, END, byte_tokenizer, marked_engine, parrot_engine, tool, user
+from synthetic.chat import CHATML, END, byte_tokenizer, marked_engine, parrot_engine, tool, user
 
 ROLE = "<\uff5cUser\uff5c>"  # which DeepSeek's tokenizer does not flag as special
 GUARDED = parrot_engine(byte_tokenizer("{# <tool_call> #}" + CHATML, added=[ROLE]))

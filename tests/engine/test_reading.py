@@ -11,7 +11,7 @@ from numbakern.engine.markup import CALLS, THOUGHTS, Form
 from numbakern.engine.reading import Reader
 from numbakern.integrations.transformers.tokenizers import Theirs
 from numbakern.models.tokenizer import Tokenizer
-from tests.tiny_chat import byte_tokenizer, marked_engine, parrot_engine, row, tool, user
+from synthetic.chat import byte_tokenizer, marked_engine, parrot_engine, row, tool, user
 
 HARMONY, THINK = row(THOUGHTS, "<|channel|>"), row(THOUGHTS, "</think>")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from numbakern.engine.reuse import shared
-from tests.tiny_chat import END, TAGS, byte_tokenizer, parrot_engine, tool, user
+from synthetic.chat import END, TAGS, byte_tokenizer, parrot_engine, tool, user
 
 pytestmark = pytest.mark.long
 

@@ -3,7 +3,7 @@
 import pytest
 
 from numbakern.engine.scheduler import SHARED_CHUNK_ROWS
-from tests.tiny_chat import parrot_engine
+from synthetic.chat import parrot_engine
 
 TEXT = "abcdefghijklmnopqrstuvwxyz"
 

@@ -16,9 +16,9 @@ from numbakern.models.gguf.container import open_container
 from numbakern.models.gguf.metadata import Metadata
 from numbakern.models.gguf.tokenizer import read_tokenizer
 from numbakern.models.gguf.vocabulary import read_vocabulary
-from tests.tiny_families import NEWER
-from tests.tiny_gguf import FAMILIES as OLDER
-from tests.tiny_gguf import tokenizer_keys
+from synthetic.families import NEWER
+from synthetic.gguf_files import FAMILIES as OLDER
+from synthetic.gguf_files import tokenizer_keys
 
 FAMILIES = sorted({*OLDER, *NEWER} - {"qwen4_text"})  # which GGUF has no form for
 # These have a tensor that llama.cpp's adapter files do not work on.

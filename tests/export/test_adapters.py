@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import numbakern
+from synthetic.gguf_files import Contents, converted, original, reference_model, tiny_gguf, write
 from tests.export.making import (
     FAMILIES,
     IDS,
@@ -21,7 +22,6 @@ from tests.export.making import (
     tensors,
     types,
 )
-from tests.tiny_gguf import Contents, converted, original, reference_model, tiny_gguf, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CLOSE = 3e-4

@@ -9,6 +9,8 @@ import torch
 import numbakern
 from numbakern.integrations.transformers import quantize_model
 from numbakern.models.checkpoint import GGUFFile
+from synthetic.gguf_files import LLAMA3, YARN, converted, original, tiny_gguf
+from synthetic.models import rounded, tiny_model
 from tests.export.making import (
     FAMILIES,
     error,
@@ -20,8 +22,6 @@ from tests.export.making import (
     tensors,
     types,
 )
-from tests.tiny_gguf import LLAMA3, YARN, converted, original, tiny_gguf
-from tests.tiny_models import rounded, tiny_model
 
 CLOSE = 2e-4
 VARIANTS = [

@@ -14,6 +14,7 @@ from numbakern.export.writing import write
 from numbakern.models.gguf.container import open_container
 from numbakern.models.gguf.tokenizer import read_tokenizer
 from numbakern.models.gguf.vocabulary import read_vocabulary
+from synthetic.gguf_files import original, tiny_gguf
 from tests.export.making import (
     FAMILIES,
     IDS,
@@ -27,7 +28,6 @@ from tests.export.making import (
 )
 from tests.export.test_folders import VARIANTS
 from tests.gguf_files.test_llama_cpp import MODELS, SEPARATOR, VOCABULARIES
-from tests.tiny_gguf import original, tiny_gguf
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 CLOSE = 5e-3  # its cache is fp16

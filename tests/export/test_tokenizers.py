@@ -12,9 +12,9 @@ from transformers.tokenization_utils_base import generate_merges
 from numbakern.export.tokenizer import PROBE, tokenizer_keys
 from numbakern.models.gguf.splitting import SPLITTINGS
 from numbakern.models.tokenizer import Tokenizer
-from tests import tiny_gguf
+from synthetic import gguf_files
+from synthetic.gguf_files import TEXTS, byte_level_vocabulary, train_sentencepiece
 from tests.export.making import tokenizer_of
-from tests.tiny_gguf import TEXTS, byte_level_vocabulary, train_sentencepiece
 
 KEY = "tokenizer.ggml."
 
@@ -28,7 +28,7 @@ def byte_level():
     tokens, merges = byte_level_vocabulary()
     backend = Backend(models.BPE({token: n for n, token in enumerate(tokens)}, [*merges]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.add_special_tokens(tiny_gguf.SPECIAL_TOKENS)
+    backend.add_special_tokens(gguf_files.SPECIAL_TOKENS)
     return backend
 
 
@@ -39,8 +39,8 @@ def test_the_probe_tells_each_way_to_cut_from_the_others():
 
 @pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "gpt-4o"])
 def test_a_pre_tokenizer_gets_its_name(name):
-    keys = keys_of(tokenizer_of(tiny_gguf.tokenizer_keys(name)))
-    assert keys.items() >= tiny_gguf.tokenizer_keys(name).items()
+    keys = keys_of(tokenizer_of(gguf_files.tokenizer_keys(name)))
+    assert keys.items() >= gguf_files.tokenizer_keys(name).items()
 
 
 def test_added_tokens_roles_ends_and_templates_carry_over():

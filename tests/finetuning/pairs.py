@@ -4,8 +4,8 @@ import torch
 
 import numbakern
 from numbakern.integrations.transformers import quantize_model
-from tests.tiny_gguf import original, reference_model, tiny_gguf
-from tests.tiny_models import TOKENS, rounded, tiny_model
+from synthetic.gguf_files import original, reference_model, tiny_gguf
+from synthetic.models import TOKENS, rounded, tiny_model
 
 FORMS = ("int8", "gguf")
 

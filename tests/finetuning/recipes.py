@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 from peft.tuners.lora.corda import preprocess_corda
 
-from tests.tiny_models import TOKENS
+from synthetic.models import TOKENS
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 CAUSAL = {"task_type": "CAUSAL_LM"}

@@ -6,10 +6,10 @@ import torch
 from accelerate.state import AcceleratorState
 
 from numbakern import Int8Linear, QuantizedWeight
+from synthetic.models import TOKENS
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
-from tests.tiny_models import TOKENS
 
 PLACES = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.rotary_emb"], "cpu")
 PLACES |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")

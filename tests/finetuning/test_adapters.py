@@ -9,9 +9,9 @@ from transformers import AutoModelForSequenceClassification
 from numbakern import Int8Linear
 from numbakern.cli import main
 from numbakern.integrations.transformers import quantize_model
+from synthetic.gguf_files import tiny_gguf
+from synthetic.models import TOKENS, distance, outputs, rounded, tiny_config, tiny_model
 from tests.finetuning.pairs import FORMS, error, logits, pair, trainable
-from tests.tiny_gguf import tiny_gguf
-from tests.tiny_models import TOKENS, distance, outputs, rounded, tiny_config, tiny_model
 
 
 def adapted(model, **options):

@@ -7,10 +7,10 @@ from peft.utils.hotswap import hotswap_adapter
 
 from numbakern.integrations.transformers.native import which_path
 from numbakern.optim import FusedSGD
+from synthetic.models import TOKENS
 from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
-from tests.tiny_models import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 NATIVE, CLOSE = "the native decoder", 5e-4

@@ -11,10 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 import numbakern
 from numbakern.integrations.transformers import quantize_model
 from numbakern.integrations.transformers.experts import is_installed
+from synthetic.gguf_files import original, tiny_gguf
+from synthetic.models import TOKENS
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair, trainable
 from tests.finetuning.recipes import adapt
-from tests.tiny_gguf import original, tiny_gguf
-from tests.tiny_models import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BOTH = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}

@@ -9,10 +9,10 @@ import torch
 from numbakern.integrations.subclassing import own_class
 from numbakern.integrations.transformers import delta_net
 from numbakern.integrations.transformers.experts import holds_experts, is_installed
+from synthetic.families import NEWER
+from synthetic.gguf_files import FAMILIES, NEWER_FILES, tiny_gguf
 from tests.finetuning.pairs import FORMS, error, pair
 from tests.finetuning.recipes import adapt
-from tests.tiny_families import NEWER
-from tests.tiny_gguf import FAMILIES, NEWER_FILES, tiny_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IDS = torch.randint(3, 160, (2, 20), generator=torch.Generator().manual_seed(1))

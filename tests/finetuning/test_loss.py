@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from numbakern.finetuning import loss
+from synthetic.models import TOKENS, tiny_model
 from tests.finetuning.pairs import error, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
-from tests.tiny_models import TOKENS, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LABELS = TOKENS.masked_fill(TOKENS % 3 == 0, -100)

@@ -7,9 +7,9 @@ from torch import nn
 
 from numbakern.integrations.transformers import floats, quantize_model
 from numbakern.integrations.transformers.native import which_path
+from synthetic.gguf_files import original
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair, trainable
 from tests.finetuning.recipes import adapt
-from tests.tiny_gguf import original
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CLOSE = 5e-4

@@ -11,10 +11,10 @@ from datasets import Dataset
 
 from numbakern import QuantizedWeight
 from numbakern.integrations.transformers import fuse_trainer
+from synthetic.models import TOKENS, tiny_tokenizer
 from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.finetuning.recipes import adapt
 from tests.finetuning.test_experts import ON_ALL
-from tests.tiny_models import TOKENS, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

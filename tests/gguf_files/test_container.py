@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numbakern.models.gguf.container import open_container
 from numbakern.models.gguf.errors import GGUFError
 from numbakern.models.gguf.header import parse
-from tests.tiny_gguf import (
+from synthetic.gguf_files import (
     Contents,
     converted,
     original,

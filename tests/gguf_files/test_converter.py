@@ -18,9 +18,9 @@ import torch
 import numbakern
 from numbakern.integrations.transformers.native import which_path
 from numbakern.models.gguf.container import open_container
-from tests.tiny_conversion import keys_and_tensors
-from tests.tiny_families import QWEN4
-from tests.tiny_gguf import (
+from synthetic.conversion import keys_and_tensors
+from synthetic.families import QWEN4
+from synthetic.gguf_files import (
     FAMILIES,
     LLAMA3,
     NEWER_FILES,
@@ -29,7 +29,7 @@ from tests.tiny_gguf import (
     reference_model,
     tokenizer_keys,
 )
-from tests.tiny_models import edit_config
+from synthetic.models import edit_config
 
 pytestmark = pytest.mark.long
 CHECKOUT = Path(os.environ.get("LLAMA_CPP", "llama.cpp"))

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from numbakern.models.gguf.container import can_decode, decode, open_container
-from tests.tiny_gguf import (
+from synthetic.gguf_files import (
     FAMILIES,
     LLAMA3,
     YARN,

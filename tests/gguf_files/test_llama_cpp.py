@@ -10,7 +10,7 @@ import pytest
 
 from numbakern.models.gguf.container import open_container
 from numbakern.models.gguf.vocabulary import read_vocabulary
-from tests.tiny_gguf import Contents, own_tokenizer, read_tokenizer, write
+from synthetic.gguf_files import Contents, own_tokenizer, read_tokenizer, write
 
 MODELS = Path(os.environ.get("LLAMA_CPP", "llama.cpp"), "models")
 SEPARATOR = "\n__ggml_vocab_test__\n"

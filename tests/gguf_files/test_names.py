@@ -8,7 +8,7 @@ import pytest
 import numbakern
 from numbakern.cli import main
 from numbakern.models.gguf.errors import GGUFError
-from tests.tiny_gguf import tiny_gguf
+from synthetic.gguf_files import tiny_gguf
 
 BLOB = "sha256-0a1b2c"
 

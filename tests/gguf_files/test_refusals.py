@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from numbakern.models.gguf.errors import GGUFError
-from tests.tiny_gguf import FAMILIES, converted, original, read, write
+from synthetic.gguf_files import FAMILIES, converted, original, read, write
 
 ABSURD = 2**40
 

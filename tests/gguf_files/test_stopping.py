@@ -6,7 +6,7 @@ from gguf import TokenType
 
 import numbakern
 from numbakern.models.checkpoint import GGUFFile
-from tests.tiny_gguf import converted, original, read_tokenizer, write
+from synthetic.gguf_files import converted, original, read_tokenizer, write
 
 FIRST_MARK = 3  # after <|endoftext|>, <|im_start|> and <|im_end|>
 SPELLINGS = [

@@ -15,7 +15,7 @@ import numbakern
 from numbakern.models.gguf import deferred
 from numbakern.models.gguf.errors import GGUFError
 from numbakern.models.gguf.splitting import SPLITTINGS
-from tests.tiny_gguf import (
+from synthetic.gguf_files import (
     FAMILIES,
     SPECIAL_TOKENS,
     TEXTS,

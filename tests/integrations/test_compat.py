@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Trainer, initialization
 
 from numbakern.integrations.transformers import Int8Config, _compat, quantize_model
 from numbakern.integrations.transformers.adapters import _compat as peft_compat
-from tests.tiny_models import tiny_model
+from synthetic.models import tiny_model
 
 
 def test_transformers_marks_the_tensors_that_it_loads(tmp_path):

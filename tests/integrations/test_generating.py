@@ -9,8 +9,8 @@ import torch
 from transformers import DynamicCache, GenerationMixin, TextStreamer
 
 from numbakern.integrations.transformers.native import _compat, generating
+from synthetic.models import TOKENS
 from tests.integrations.test_native import LORA, MASK, quantised
-from tests.tiny_models import TOKENS
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch import nn
 
 from numbakern.decoder import Decoder, set_enabled
 from numbakern.integrations.gpt_fast import convert, which_path
-from tests import tiny_gpt_fast as tiny
+from synthetic import gpt_fast as tiny
 from tests.support import worst_error
 
 ROOM = 24

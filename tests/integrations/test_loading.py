@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from numbakern.integrations.transformers import Int8Config, quantize_model
+from synthetic.gguf_files import original
+from synthetic.models import edit_tensors, outputs, tiny_config, tiny_model
 from tests.finetuning.pairs import pair
-from tests.tiny_gguf import original
-from tests.tiny_models import edit_tensors, outputs, tiny_config, tiny_model
 
 load = AutoModelForCausalLM.from_pretrained
 

@@ -15,10 +15,10 @@ import numbakern
 from numbakern import QuantizedWeight
 from numbakern.integrations.transformers import Int8Config, quantize_model
 from numbakern.integrations.transformers.assembly import assemble, empty_model
+from synthetic.gguf_files import FAMILIES, reference_model, tiny_gguf
+from synthetic.models import tiny_model
 from tests.safetensors_files.publishers import publish
 from tests.support import run_python, worst_error
-from tests.tiny_gguf import FAMILIES, reference_model, tiny_gguf
-from tests.tiny_models import tiny_model
 
 TOKENS = torch.arange(10, 250, 20)[None]
 BOUND = 1e-3  # a dozen products in a row, each on activations of 16 bits

@@ -17,10 +17,10 @@ from numbakern import decoder
 from numbakern.integrations.transformers import quantize_model
 from numbakern.integrations.transformers.native import which_path
 from numbakern.runtime.fingerprints import fingerprinter
+from synthetic.gguf_files import converted, original, write
+from synthetic.models import TOKENS, tiny_model
 from tests.safetensors_files.publishers import publish
 from tests.support import worst_error
-from tests.tiny_gguf import converted, original, write
-from tests.tiny_models import TOKENS, tiny_model
 
 WINDOWED = {"sliding_window": 5}
 LISTED = WINDOWED | {

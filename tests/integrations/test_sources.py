@@ -8,9 +8,9 @@ import torch
 
 import numbakern
 from numbakern.cli import main
+from synthetic.gguf_files import TEXTS, converted, original, tiny_gguf, write
+from synthetic.models import tiny_model, tiny_tokenizer
 from tests.support import run_python
-from tests.tiny_gguf import TEXTS, converted, original, tiny_gguf, write
-from tests.tiny_models import tiny_model, tiny_tokenizer
 
 
 def format_of(model):

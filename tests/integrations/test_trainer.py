@@ -4,7 +4,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from numbakern.integrations.transformers import fuse_trainer
 from numbakern.optim import FusedAdamW
-from tests.tiny_models import TOKENS, tiny_model
+from synthetic.models import TOKENS, tiny_model
 
 
 def trainer(folder, kind=Trainer, **changes):

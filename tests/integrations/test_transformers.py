@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from numbakern import Int8Linear
 from numbakern.integrations.transformers import Int8Config, quantize_model, quantizer, versions
 from numbakern.optim import FusedAdamW
+from synthetic.models import TOKENS, distance, edit_config, outputs, rounded, tiny_model
 from tests.support import run_python
-from tests.tiny_models import TOKENS, distance, edit_config, outputs, rounded, tiny_model
 
 load = AutoModelForCausalLM.from_pretrained
 MODELS = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "gpt_oss", "llama"]

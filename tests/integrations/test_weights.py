@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM
 import numbakern
 from numbakern import Int8Linear, QuantizedWeight
 from numbakern.integrations.transformers import Int8Config, quantize_model, which_path
+from synthetic.gguf_files import original, tiny_gguf
+from synthetic.models import TOKENS
 from tests.finetuning.pairs import FORMS, error, logits, pair
 from tests.safetensors_files.publishers import publish
-from tests.tiny_gguf import original, tiny_gguf
-from tests.tiny_models import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 load = AutoModelForCausalLM.from_pretrained

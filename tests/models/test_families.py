@@ -12,11 +12,11 @@ from numbakern.models import families
 from numbakern.models.checkpoint import Folder, GGUFFile
 from numbakern.models.options import Loaded, Options
 from numbakern.models.tensors import Unsupported
+from synthetic.gguf_files import ARCHITECTURES, LLAMA3, converted, original, write
+from synthetic.models import TOKENS, edit_config, outputs, rounded, tiny_model
 from tests.integrations.test_native import FAMILIES, SHORT
 from tests.safetensors_files.publishers import publish
 from tests.support import worst_error
-from tests.tiny_gguf import ARCHITECTURES, LLAMA3, converted, original, write
-from tests.tiny_models import TOKENS, edit_config, outputs, rounded, tiny_model
 
 NATIVE = [
     family.model_type for name, family in families.FAMILIES.items() if name == family.model_type

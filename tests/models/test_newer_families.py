@@ -15,12 +15,12 @@ from numbakern.models import families
 from numbakern.models.adapter import Adapter
 from numbakern.models.checkpoint import Folder, GGUFFile
 from numbakern.models.options import Loaded, Options
+from synthetic.families import NEWER
+from synthetic.gguf_files import NEWER_FILES, converted, original, reference_model, write
+from synthetic.models import edit_tensors, rounded
 from tests.integrations.test_native import assert_close, both_ways, generated, turned_off
 from tests.safetensors_files.publishers import publish
 from tests.support import worst_error
-from tests.tiny_families import NEWER
-from tests.tiny_gguf import NEWER_FILES, converted, original, reference_model, write
-from tests.tiny_models import edit_tensors, rounded
 
 IDS = torch.randint(3, 160, (2, 40), generator=torch.Generator().manual_seed(1))
 IDS[0, 20] = IDS[1, 3] = 7  # which ends a text, for n-grams

@@ -7,7 +7,8 @@ from numbakern import QuantizedWeight
 from numbakern.moe import fused_experts, reference
 from numbakern.moe.experts import Experts, flatten
 from numbakern.moe.layer import Int8Experts
-from tests.support import random_weight, worst_error
+from synthetic.weights import random_weight
+from tests.support import worst_error
 
 COUNT, INNER, DIM = 4, 256, 256
 MIXES = [("Q4_K", "Q6_K", "Q4_K"), ("Q4_K", "MXFP4", "Q8_0"), ("Q8_0", "int8", None)]

@@ -15,7 +15,8 @@ from numbakern.quantized._compat import grid_of
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.quantized.formats.record import Apart, Factor
 from numbakern.quantized.reference import dequantize
-from tests.support import IS_LONG, random_stored, random_weight
+from synthetic.weights import random_stored, random_weight
+from tests.support import IS_LONG
 
 # Some names, or "all" for every format at every precision.
 CHOSEN = os.environ.get("TEST_FORMATS", "all" if IS_LONG else "").split()

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from numbakern import QuantizedWeight
-from tests.support import random_stored, random_weight, worst_error
+from synthetic.weights import random_stored, random_weight
+from tests.support import worst_error
 
 BOUND = 1e-4  # activations are rounded to 1 / 65534 of their group's largest
 PRODUCTS = {

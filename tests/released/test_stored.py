@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 import numbakern.integrations.transformers
 from numbakern import Int8Linear, QuantizedWeight
 from numbakern.moe import MoEFeedForward
+from synthetic.models import TOKENS, distance
 from tests.released import write, write_2, write_3
-from tests.tiny_models import TOKENS, distance
 
 VERSION_1, VERSION_2 = (Path(__file__).with_name(commit) for commit in ("2a56b0e", "ad74eb8"))
 WITH_BUFFERS = Path(__file__).with_name("8de2c02")

@@ -11,10 +11,10 @@ import torch
 
 import numbakern
 from numbakern import optim
+from synthetic.gguf_files import tiny_gguf
+from synthetic.models import TOKENS, tiny_model, tiny_tokenizer
 from tests.released.write import optimizers
 from tests.safetensors_files.publishers import publish
-from tests.tiny_gguf import tiny_gguf
-from tests.tiny_models import TOKENS, tiny_model, tiny_tokenizer
 
 AVERAGED = {"ema_decay": 0.9, "master_weights": True}
 OPTIMIZERS = {

@@ -20,11 +20,12 @@ from numbakern.optim import FusedAdagrad, FusedAdam, FusedRowwiseAdagrad, FusedS
 from numbakern.optim.sparse import tables
 from numbakern.quantized.formats import WEIGHT_FORMATS
 from numbakern.runtime import scratch
+from synthetic.weights import random_stored
 from tests.decoder.models import inputs, random_model
 from tests.delta.test_rule import operands
 from tests.moe.test_adapters import random_adapters
 from tests.quantized.test_formats import NAMES
-from tests.support import random_codes, random_experts, random_layer, random_stored
+from tests.support import random_codes, random_experts, random_layer
 
 PAGE = mmap.PAGESIZE
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]

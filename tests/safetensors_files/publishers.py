@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.tiny_models import edit_config
+from synthetic.models import edit_config
 
 INPUTS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 W4 = {"num_bits": 4, "type": "int"}

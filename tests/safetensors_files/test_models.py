@@ -7,8 +7,8 @@ import numbakern
 from numbakern import QuantizedWeight
 from numbakern.models.checkpoint import Folder
 from numbakern.models.tensors import Stacks
+from synthetic.models import distance, outputs, tiny_model
 from tests.safetensors_files.publishers import publish
-from tests.tiny_models import distance, outputs, tiny_model
 
 EVEN = {"intermediate_size": 96}
 RAGGED = {"hidden_size": 160, "moe_intermediate_size": 136}  # a whole FP8 block, and part of one

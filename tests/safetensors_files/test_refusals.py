@@ -9,8 +9,8 @@ from transformers.core_model_loading import Transpose, WeightConverter
 import numbakern
 from numbakern.integrations.transformers import Int8Config, reading
 from numbakern.models.safetensors.schemes import recognises
+from synthetic.models import edit_config, edit_tensors, tiny_model
 from tests.safetensors_files.publishers import publish
-from tests.tiny_models import edit_config, edit_tensors, tiny_model
 
 Q = "model.layers.0.self_attn.q_proj"
 

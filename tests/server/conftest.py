@@ -4,8 +4,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from numbakern.engine.markup import HERMES, THOUGHTS
+from synthetic.chat import marked_engine, row, user
 from tests.server.support import MODEL, served
-from tests.tiny_chat import marked_engine, row, user
 
 
 @pytest.fixture(scope="module")

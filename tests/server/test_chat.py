@@ -8,8 +8,8 @@ import pytest
 
 from numbakern.engine.calls import write_calls
 from numbakern.engine.markup import CALLS, HERMES, THOUGHTS
+from synthetic.chat import END, marked_engine, row, tool, user
 from tests.server.support import MODEL, fetched, served
-from tests.tiny_chat import END, marked_engine, row, tool, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 

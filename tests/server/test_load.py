@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from numbakern.server import exchange, worker
+from synthetic.chat import parrot_engine, user
 from tests.server.support import MODEL, fetched, opened, served, wait_until
-from tests.tiny_chat import parrot_engine, user
 
 CHAT = "/v1/chat/completions"
 

@@ -8,8 +8,8 @@ import pytest
 
 from numbakern.engine.calls import write_calls
 from numbakern.engine.markup import HERMES
+from synthetic.chat import tool, user
 from tests.server.support import MODEL, fetched
-from tests.tiny_chat import tool, user
 
 TOOLS = [{"type": "function", **tool(city={"type": "string"})["function"]}]
 CALLS = write_calls(HERMES, [("find", {"city": "Paris"}), ("find", {})])

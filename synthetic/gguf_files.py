@@ -25,9 +25,9 @@ import numbakern
 from numbakern.integrations.transformers.tokenizers import for_transformers
 from numbakern.models.gguf import tokenizer, vocabulary
 from numbakern.models.gguf.container import open_container
-from tests.tiny_conversion import ARCHITECTURES, keys_and_tensors
-from tests.tiny_families import NEWER
-from tests.tiny_models import outputs, randomised
+from synthetic.conversion import ARCHITECTURES, keys_and_tensors
+from synthetic.families import NEWER
+from synthetic.models import outputs, randomised
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -12,7 +12,7 @@ from numbakern.decoder.cache import Cache
 from numbakern.engine.defaults import read_defaults
 from numbakern.engine.opening import Model
 from numbakern.models.tokenizer import Tokenizer
-from tests.tiny_models import tiny_model, tiny_tokenizer
+from synthetic.models import tiny_model, tiny_tokenizer
 
 TEMPLATE = (
     "{% for m in messages %}{{ {'system': 'w3', 'user': 'w4', 'assistant': 'w5'}[m.role] }} "

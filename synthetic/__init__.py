@@ -1,0 +1,1 @@
+"""Made-up weights, models and files, for the tests and the benchmarks."""

@@ -1,6 +1,17 @@
 """Fitting a conversation to a chat template, many of which drop or refuse what they do not know.
 
-Small probes find out what a template shows. What it would not show is rewritten into what it does.
+Small probes find out what a template shows. What it would not show is rewritten into what it does:
+
+    the template has no                     the model reads
+    system role, or none after the start    a user's message
+    two messages of one role in a row       one message
+    assistant's message at the start,       "..." as the turn that is missing
+      or user's straight after a result
+    `name` of a user or system message      "name: text"
+    calls or results                        calls in its own markup, and results as the user's
+    text beside calls                       the text, and then the calls in its own markup
+    several calls in a message              each call with its result
+    list of tools, though it has calls      the list in the system message
 """
 
 import hashlib

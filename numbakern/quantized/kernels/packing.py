@@ -140,7 +140,10 @@ def pack_kernel(packing: Packing) -> Task:
 
 
 def choose_packing(input_bytes: int, int8: bool) -> Packing:
-    """16-bit floats lose next to nothing as int16; float32 stays as it is unless asked."""
+    """16-bit floats lose next to nothing as int16; float32 stays as it is unless asked.
+
+    bfloat16's own dot product is no faster than VNNI's for int16.
+    """
     if int8:
         return BYTES
     return WORDS if input_bytes == 2 and TARGET.has_pair_dot else FLOATS

@@ -91,7 +91,7 @@ class Int8Experts(QuantizedModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles hold the biases as buffers."""
         if "w1" in state[BUFFERS] and type(self) is Int8Experts:
-            state["on_thaw"] = _warn_of_old_pickle
+            state["on_unfreeze"] = _warn_of_old_pickle
         super().__setstate__(state)
         for name in BIASES:
             if name in self.__dict__[BUFFERS]:

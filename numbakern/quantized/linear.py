@@ -28,7 +28,7 @@ def check_size(name: str, size: int, most: int = MAX_CHANNELS) -> None:
 class Dense(QuantizedModule):
     """The work of a linear layer, for a class that other code takes for a float one."""
 
-    weight: Any  # float once it has been thawed or replaced
+    weight: Any  # float once it has been unfrozen or replaced
     bias: Any
     activation_dtype: torch.dtype | None
     is_transposed = False  # whether `weight` is [in, out]
@@ -72,7 +72,7 @@ class Dense(QuantizedModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles of a transformers model have the weight's dtype beside its buffers."""
         if dtype := state.pop("weight_dtype", None):
-            state.update(codes_key="codes", on_thaw=None)
+            state.update(codes_key="codes", on_unfreeze=None)
         is_old = "scales" in state[BUFFERS]
         super().__setstate__(state)
         if is_old:

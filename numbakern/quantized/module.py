@@ -13,7 +13,7 @@ from .tensor import QuantizedWeight
 
 
 def stay_frozen() -> None:
-    """An `on_thaw` for layers that have no float form."""
+    """An `on_unfreeze` for layers that have no float form."""
 
 
 def _converted(weight: QuantizedWeight, fn: Callable[[Tensor], Tensor]) -> QuantizedWeight:
@@ -34,7 +34,7 @@ class QuantizedModule(nn.Module):
     A weight that is not writable, since it may lie in a read-only map, is saved as it is.
     """
 
-    on_thaw: Callable[[], None] | None = staticmethod(stay_frozen)  # handed on to its weights
+    on_unfreeze: Callable[[], None] | None = staticmethod(stay_frozen)  # handed on to its weights
     _if_blank = ""  # what to say at the first call, if the constructor's zeros are still there
 
     def _stored_as(self) -> dict[str, tuple[str, str]]:
@@ -68,7 +68,7 @@ class QuantizedModule(nn.Module):
         if weight is not None and not isinstance(weight, nn.Parameter):
             weight = nn.Parameter(weight, requires_grad=False)
         if isinstance(weight, QuantizedWeight):
-            weight.on_thaw = self.on_thaw
+            weight.on_unfreeze = self.on_unfreeze
         self.__dict__[PARAMETERS][name] = weight
 
     def _set_part(self, name: str, **parts: Tensor) -> None:
@@ -138,16 +138,18 @@ class QuantizedModule(nn.Module):
         for name in weights:
             codes, scales = (both[key] for key in self._stored_as()[name])
             self._set_part(name, codes=codes, scales=scales)
-        self.answer_thawing(self.on_thaw)
+        self.answer_unfreezing(self.on_unfreeze)
 
-    def answer_thawing(self, on_thaw: Callable[[], None] | None) -> None:
+    def answer_unfreezing(self, on_unfreeze: Callable[[], None] | None) -> None:
         """Say what happens when a weight is asked to train. With None it becomes float."""
-        self.on_thaw = on_thaw
+        self.on_unfreeze = on_unfreeze
         for name, weight in self._weights().items():
             self.hold(name, weight)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Older pickles hold codes and scales as buffers."""
+        """Older pickles hold codes and scales as buffers, or `on_unfreeze` under another name."""
+        if "on_thaw" in state:
+            state["on_unfreeze"] = state.pop("on_thaw")
         super().__setstate__(state)
         buffers = self.__dict__[BUFFERS]
         for name, (codes_key, scales_key) in self._stored_as().items():
@@ -156,4 +158,4 @@ class QuantizedModule(nn.Module):
                 self.hold(
                     name, weight if scales is None else QuantizedWeight.of_int8(weight, scales)
                 )
-        self.answer_thawing(self.on_thaw)
+        self.answer_unfreezing(self.on_unfreeze)

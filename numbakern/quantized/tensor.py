@@ -79,7 +79,7 @@ class QuantizedWeight(Tensor):
     unrounded: Tensor | None  # the floats that a checkpoint kept beside the codes, for look-ups
     codes0: Tensor
     scales0: Tensor | None
-    on_thaw: Callable[[], None] | None = None  # its layer's answer, if it is asked to train
+    on_unfreeze: Callable[[], None] | None = None  # its layer's answer, if it is asked to train
 
     @staticmethod
     def __new__(
@@ -303,8 +303,8 @@ class QuantizedWeight(Tensor):
 
     def requires_grad_(self, mode: bool = True) -> Any:
         """A parameter turns float, unless its layer has another answer. A view stays frozen."""
-        if mode and self.on_thaw:
-            self.on_thaw()
+        if mode and self.on_unfreeze:
+            self.on_unfreeze()
         elif mode and isinstance(self, torch.nn.Parameter):
             warnings.warn(BECOMES_FLOAT, stacklevel=2)
             self.become(self.dequantize().contiguous(), trains=True)

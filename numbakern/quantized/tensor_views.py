@@ -44,7 +44,8 @@ def _select(weight: Any, dim: int, index: int) -> Tensor | None:
 def _convert(weight: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     dtype = dtype or weight.dtype
     if device is not None and device.type == "meta":
-        if weight.on_thaw:  # its layer saves codes under its name, which must not return as floats
+        # Its layer saves codes under its name, which must not return as floats.
+        if weight.on_unfreeze:
             return weight.mapped(lambda part: part.to(device)).replace(dtype=dtype)
         return torch.empty(weight.shape, dtype=dtype, device=device)
     is_kept = device in (None, weight.device) and dtype.is_floating_point and dtype.itemsize > 1

@@ -75,8 +75,8 @@ LORA = {
     "tokens": {"trainable_token_indices": TOKENS[0, :4].tolist()},
     "resized": {"prepare": lambda model, _: model.resize_token_embeddings(400)},
     "k-bit": {"prepare": lambda model, _: peft.prepare_model_for_kbit_training(model)},
-    "thawed block": {"finish": lambda model: model.model.model.layers[1].mlp.requires_grad_()},
-    "thawed weight": {
+    "unfrozen block": {"finish": lambda model: model.model.model.layers[1].mlp.requires_grad_()},
+    "unfrozen weight": {
         "finish": lambda model: model.model.model.layers[0].mlp.up_proj.weight.requires_grad_()
     },
     **{

@@ -138,7 +138,7 @@ def test_peft_counts_the_float_models_parameters(form, tmp_path):
 @pytest.mark.parametrize(
     "options", [{"modules_to_save": ["lm_head", "experts"]}, {"trainable_token_indices": [3]}]
 )
-def test_what_thaws_is_not_lost_to_low_cpu_mem_usage(options, form, tmp_path):
+def test_what_turns_float_is_not_lost_to_low_cpu_mem_usage(options, form, tmp_path):
     ours, theirs = pair(form, tmp_path, "mixtral")
     (theirs := trained(adapted(theirs, **options))).save_pretrained(tmp_path / "adapter")
     ours = peft.PeftModel.from_pretrained(ours, tmp_path / "adapter", low_cpu_mem_usage=True)

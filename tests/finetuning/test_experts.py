@@ -88,7 +88,7 @@ def test_checkpointing_autocast_and_compiling_give_the_same_gradients(tmp_path):
     assert error(gradients(model), expected) < 1e-5
 
 
-def test_biases_of_experts_that_get_an_adapter_thaw_them(tmp_path):
+def test_biases_of_experts_that_get_an_adapter_make_them_float(tmp_path):
     options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj_bias"]}
     ours, theirs = (adapt(model, **options) for model in pair("int8", tmp_path, "gpt_oss"))
     assert not has_quantised_experts(ours)

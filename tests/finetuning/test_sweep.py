@@ -14,7 +14,7 @@ ROUNDING = 2.5e-2  # of every matrix to int8, once
 AT_THE_ENDS = [name for name in RECIPES if any(word in name for word in ("head", "embed", "ends"))]
 AT_THE_ENDS += ["plain", "tokens", "TrainableTokens", "resized"]
 # PEFT's files do not hold all of these, for a float model either.
-NOT_IN_THE_FILE = {"two adapters", "thawed block", "thawed weight"}
+NOT_IN_THE_FILE = {"two adapters", "unfrozen block", "unfrozen weight"}
 NOT_IN_THE_FILE |= {f"start {name}" for name in ("corda", "astra", "lora_ga")}
 NOT_MERGED = {"biases", "alora", "Beft", "Lily", "AdaptionPrompt", "Shadow"}
 NOT_MERGED |= {name for name, options in METHODS.items() if "num_virtual_tokens" in options}

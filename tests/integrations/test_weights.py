@@ -237,7 +237,7 @@ def test_only_a_new_size_of_vocabulary_makes_the_ends_float(form, is_tied_at_fir
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_list_of_parameters_from_before_thawing_trains_the_experts(form, tmp_path):
+def test_a_list_of_parameters_from_before_unfreezing_trains_the_experts(form, tmp_path):
     block = pair(form, tmp_path, "gpt_oss")[0].model.layers[0].mlp
     params = list(block.parameters())
     for param in params:

@@ -143,7 +143,7 @@ def attach(
     """Replace the module's parameters by a child `int8`, and send its forward pass to that."""
     settings = recipe.activation, recipe.limit, activation_dtype, module.down_proj.dtype
     module.int8, module.recipe = Int8Experts(experts, *settings).train(module.training), recipe
-    module.int8.answer_thawing(WeakCall(_train, module))
+    module.int8.answer_unfreezing(WeakCall(_train, module))
     for name, param in list(module.named_parameters(recurse=False)):
         delattr(module, name)
         # The model's initialiser and some forward passes ask these for their shape or dtype.
@@ -175,7 +175,7 @@ def uninstall(module: Any, dtype: torch.dtype | None, trains: bool) -> None:
     held, first = module.int8, module.recipe.first
     if held.shard:
         raise ValueError("this rank holds only a slice of the experts, so they cannot become float")
-    held.answer_thawing(stay_frozen)  # W3 is left over
+    held.answer_unfreezing(stay_frozen)  # W3 is left over
     dtype = dtype or held.w2.dtype
     heirs = {first: held.w1, "down_proj": held.w2}
     if module.has_bias:

@@ -1,4 +1,4 @@
-"""Thawing: giving quantised modules, in place, the float weights that they stand for."""
+"""Giving quantised modules, in place, the float weights that they stand for."""
 
 import copy
 import warnings
@@ -47,7 +47,7 @@ def set_trainable(model: Module, requires_grad: bool) -> Module:
     return model
 
 
-def thaw(module: Module, dtype: torch.dtype | None = None, trains: bool = False) -> Module:
+def to_float(module: Module, dtype: torch.dtype | None = None, trains: bool = False) -> Module:
     """With all that it holds, and what is tied to that. `trains` is their `requires_grad`."""
     for part in list(module.modules()):
         if experts.is_installed(part):
@@ -65,13 +65,13 @@ def twin(layer: Any) -> Any:
     other = object.__new__(type(layer))
     own = vars(layer)[PARAMETERS] | {"weight": nn.Parameter(layer.weight, requires_grad=False)}
     vars(other).update(vars(layer) | {PARAMETERS: own})
-    return thaw(other, torch.float32)
+    return to_float(other, torch.float32)
 
 
-def thaw_embeddings(model: Any, untied_head: bool = False) -> None:
+def embeddings_to_float(model: Any, untied_head: bool = False) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = getattr(head, "weight", None) is embedding.weight
-    thaw(nn.ModuleList([embedding, *[head] * (is_tied or untied_head)]))
+    to_float(nn.ModuleList([embedding, *[head] * (is_tied or untied_head)]))
 
 
 def forget_decoder(model: nn.Module) -> None:
@@ -86,6 +86,6 @@ def restore_model(model: Any, dtype: torch.dtype) -> None:
     if dtype != model.dtype:
         nn.Module.to(model, dtype)  # transformers' own refuses for as long as it is quantised
         model.config.dtype = dtype
-    thaw(model, dtype, trains=not hasattr(model, "peft_config"))
+    to_float(model, dtype, trains=not hasattr(model, "peft_config"))
     ties.forget(model)
     _compat.mark_float(model)

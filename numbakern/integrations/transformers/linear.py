@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...quantized.linear import Dense, Int8Linear
 
-_SETTINGS = ("activation_dtype", "codes_key", "on_thaw")
+_SETTINGS = ("activation_dtype", "codes_key", "on_unfreeze")
 
 
 class Int8Conv1D(Dense, Conv1D):

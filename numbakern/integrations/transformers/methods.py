@@ -30,7 +30,7 @@ def _is_new(given: Any, own: Any) -> bool:
     return given.shape == own.shape and not (is_int8 and torch.equal(given, own))
 
 
-def _thaw_for_loading(model: Any, state: dict[str, Any], prefix: str) -> None:
+def _float_for_loading(model: Any, state: dict[str, Any], prefix: str) -> None:
     """A module that `load_state_dict` brings float weights for, as an adapter's file may."""
     if not floats.holds_quantized(model):
         return
@@ -44,7 +44,7 @@ def _thaw_for_loading(model: Any, state: dict[str, Any], prefix: str) -> None:
                 "this state dict has float weights for quantised modules, which so become float",
                 stacklevel=2,
             )
-            floats.thaw(module)
+            floats.to_float(module)
 
 
 class _NeverBroadcast:
@@ -75,12 +75,12 @@ def quantized_model(base: Any) -> type:
         ) -> Any:
             sizes = new_num_tokens, pad_to_multiple_of
             if floats.holds_quantized(self) and _changes_size(self, *sizes):
-                floats.thaw_embeddings(self, untied_head=True)
+                floats.embeddings_to_float(self, untied_head=True)
                 setattr(self, floats.RESIZED, True)
             return super().resize_token_embeddings(*sizes, *args, **kwargs)
 
         def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-            _thaw_for_loading(self, state, prefix)
+            _float_for_loading(self, state, prefix)
             super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     return Model

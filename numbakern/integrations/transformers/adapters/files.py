@@ -57,7 +57,7 @@ def reading_codes(own: Any) -> Any:
 
 
 def leaving_out_frozen(own: Any) -> Any:
-    """PEFT saves an adapted head or embedding too, in case it was resized. That thaws it.
+    """PEFT saves an adapted head or embedding too, in case it was resized. That makes it float.
 
     Otherwise it finds out about resizing from the model's config.json, which a GGUF file lacks.
     """

@@ -1,4 +1,4 @@
-"""Adding an adapter: PEFT is shown the float model's parameters, and what it must change thaws."""
+"""Adding an adapter: PEFT sees the float model's parameters, and what it changes turns float."""
 
 import warnings
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from .experts import outline
 
 # The first takes no subclass of Linear, and the second writes to the weight in every call.
 _NEED_FLOATS = ("GLORA", "PACA")
-_thaw = _compat.with_real_parameters(floats.thaw)
-_thaw_embeddings = _compat.with_real_parameters(floats.thaw_embeddings)
+_to_float = _compat.with_real_parameters(floats.to_float)
+_embeddings_to_float = _compat.with_real_parameters(floats.embeddings_to_float)
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def _experts_as_parameters(model: Any) -> Iterator[None]:
                 module.int8.freeze_biases()  # which PEFT picks by name
 
 
-def _thaw_what_is_trained_whole(model: Any, config: Any) -> None:
+def _unfreeze_what_is_trained_whole(model: Any, config: Any) -> None:
     """Parameters that PEFT adds to in each call, and embeddings whose ties it follows."""
     targets = tuple(f".{name}" for name in getattr(config, "target_parameters", None) or ())
     for name, module in model.named_modules():
@@ -50,20 +50,20 @@ def _thaw_what_is_trained_whole(model: Any, config: Any) -> None:
         else:
             keys = ["weight"] if floats.is_quantized(module) else []
         if any(f".{name}.{key}".replace(".base_layer", "").endswith(targets) for key in keys):
-            _thaw(module)
+            _to_float(module)
     follows_ties = config.peft_type == "TRAINABLE_TOKENS" or any(
         getattr(config, name, None) for name in ("trainable_token_indices", "ensure_weight_tying")
     )
     if follows_ties and hasattr(model, "get_input_embeddings"):
-        _thaw_embeddings(model)
+        _embeddings_to_float(model)
 
 
-def _thawing_to_write(create: Any) -> Any:
+def _floats_to_write(create: Any) -> Any:
     """Which methods and initialisations rewrite a weight is found out by letting them try."""
 
-    def create_or_thaw(config: Any, adapter: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_layer(config: Any, adapter: str, target: Any, *args: Any, **kwargs: Any) -> Any:
         if config.peft_type in _NEED_FLOATS:
-            _thaw(target)
+            _to_float(target)
         random_state = torch.get_rng_state()
         try:
             return create(config, adapter, target, *args, **kwargs)
@@ -75,21 +75,21 @@ def _thawing_to_write(create: Any) -> Any:
             "memory of the float model's",
             stacklevel=2,
         )
-        _thaw(target)
+        _to_float(target)
         torch.set_rng_state(random_state)
         return create(config, adapter, target, *args, **kwargs)
 
-    return create_or_thaw
+    return create_layer
 
 
-def _thaw_copies(model: Any) -> None:
+def _unfreeze_copies(model: Any) -> None:
     """An adapter that is a copy of a module, as in LayerNorm tuning, needs float weights."""
     for layer in filter(_compat.is_wrapper, list(model.modules())):
         for name, child in layer.named_children():
             if name in layer.adapter_layer_names and isinstance(child, nn.ModuleDict):
                 for adapter, copy in child.items():
                     if floats.holds_quantized(copy):
-                        _thaw(copy).requires_grad_(adapter in layer.active_adapters)
+                        _to_float(copy).requires_grad_(adapter in layer.active_adapters)
 
 
 def preparing(own: Any) -> Any:
@@ -97,9 +97,9 @@ def preparing(own: Any) -> Any:
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         if not floats.holds_quantized(model):
             return own(self, model, adapter_name, *args, **kwargs)
-        _thaw_what_is_trained_whole(model, self.peft_config[adapter_name])
+        _unfreeze_what_is_trained_whole(model, self.peft_config[adapter_name])
         try:
-            with _experts_as_parameters(model), _compat.each_replacement(self, _thawing_to_write):
+            with _experts_as_parameters(model), _compat.each_replacement(self, _floats_to_write):
                 result = own(self, model, adapter_name, *args, **kwargs)
         except ValueError:
             _compat.forget_first_adapter(model)
@@ -107,7 +107,7 @@ def preparing(own: Any) -> Any:
         finally:
             extend(self, layers.tuner)
             methods.install(model)
-        _thaw_copies(model)
+        _unfreeze_copies(model)
         return result
 
     return inject_adapter
@@ -120,7 +120,7 @@ def copying_floats(own: Any) -> Any:
     def update(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         result = own(self, adapter_name, *args, **kwargs)
         if floats.holds_quantized(saved := self.modules_to_save[adapter_name]):
-            _thaw(saved).requires_grad_(adapter_name == self.active_adapter)
+            _to_float(saved).requires_grad_(adapter_name == self.active_adapter)
         return result
 
     return update

@@ -1,5 +1,7 @@
 """What someone asks to train, or brings float weights for, becomes float."""
 
+import pickle
+
 import peft
 import pytest
 import torch
@@ -129,7 +131,7 @@ def test_a_bfloat16_model_is_prepared_for_k_bit_training(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["lm_head", "experts"])
-def test_what_thaws_after_k_bit_preparation_is_float32_too(name):
+def test_what_turns_float_after_k_bit_preparation_is_float32_too(name):
     model = quantize_model(original("mixtral").bfloat16())
     model = adapt(peft.prepare_model_for_kbit_training(model), modules_to_save=[name], **ON_Q)
     assert {param.dtype for param in model.parameters()} == {torch.float32}
@@ -145,3 +147,13 @@ def test_dequantize_ties_a_head_again_under_an_adapter(end, form, tmp_path):
     ours.dequantize()
     assert ours.lm_head.weight is ours.get_input_embeddings().weight
     assert error(logits(ours), logits(theirs)) < CLOSE
+
+
+def test_a_model_that_was_pickled_with_the_hooks_older_name_unfreezes():
+    model = quantize_model(original("mixtral"))
+    for fields in map(vars, model.modules()):
+        if "on_unfreeze" in fields:
+            fields["on_thaw"] = fields.pop("on_unfreeze")
+    layer = pickle.loads(pickle.dumps(model)).model.layers[0].requires_grad_()
+    assert not floats.holds_quantized(layer)
+    assert all(param.requires_grad for param in layer.parameters())

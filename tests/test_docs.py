@@ -1,26 +1,108 @@
-"""The docs' Python samples run, page by page. Those marked `py` need a GPU or several ranks."""
+"""The docs' samples run, page by page, in a folder where tiny models stand in for real ones."""
 
+import io
+import json
+import os
 import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
 import numbakern
+from numbakern.cli import main
 from numbakern.integrations import gpt_fast, transformers
-from synthetic.models import tiny_model, tiny_tokenizer
+from tests.cli.test_serve import running
 from tests.support import ROOT
+from tests.tiny_chat import CHATML
+from tests.tiny_gguf import original, read_tokenizer, tiny_gguf
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLES = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+# The commands of the others install, download and measure.
+MANUAL = [page for page in PAGES[2:] if page.name != "performance.md"]
+SLOW = {"distributed.md"}
+GGUF, HUB_NAME = "granite-Q4_K_M.gguf", "ibm-granite/granite-3.1-1b-a400m-instruct"
+SERVER = "http://127.0.0.1:8000/v1"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if SAMPLES[page]], ids=lambda p: p.name)
-def test_samples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # where a tiny model stands in for the one on the hub
-    for part in (tiny_model("granitemoe"), tiny_tokenizer()):
-        part.save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
-    script = tmp_path / "sample.py"
-    script.write_text("\n".join(SAMPLES[page]))
-    exec(compile(script.read_text(), script, "exec"), {"__name__": "sample"})
+def samples(page):
+    """Each one's language and text. A fence with no language holds a diagram or a formula."""
+    fences = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [f for f in fences if f[0] == "python" or (f[0] and page in MANUAL)]
+
+
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr("numbakern.cli.finetune.give_back_freed_memory", lambda: None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    tokenizer = read_tokenizer(tiny_gguf(tmp_path / GGUF, "granitemoe", "Q8_0"))
+    tokenizer.chat_template = "{# <tool_call> #}" + CHATML
+    for part in (original("granitemoe"), tokenizer):
+        part.save_pretrained(HUB_NAME)
+
+
+@pytest.fixture
+def shell(monkeypatch):
+    """Runs one command. A server takes a free port, and stays until the test ends."""
+    addresses = []
+
+    def output(*words):
+        done = subprocess.run(words, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done.stdout
+
+    def run(*words):
+        match words:
+            case "numbakern", "serve", model, *flags:
+                addresses.append(servers.enter_context(running(os.path.abspath(model), *flags))[1])
+            case "numbakern", *arguments:
+                monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+                is_chat = arguments[0] == "chat"  # whose random answer would be long
+                assert main(arguments + ["--max-new-tokens", "5"] * is_chat) == 0
+            case "curl", url, *flags if url.startswith(SERVER):
+                url = url.replace(SERVER, addresses[-1])
+                assert json.loads(output("curl", "--noproxy", "*", url, *flags))["choices"]
+            case "torchrun", *arguments:
+                output(sys.executable, "-m", "torch.distributed.run", *arguments)
+            case _:
+                pytest.fail(f"no way to run {shlex.join(words)}")
+
+    with ExitStack() as servers:
+        yield run
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        for page in PAGES
+        if samples(page)
+    ],
+)
+def test_samples_run(page, stand_ins, shell, tmp_path):
+    if page.name == "export.md":  # it starts where the page on fine-tuning ends
+        config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        get_peft_model(original("granitemoe"), config).save_pretrained("my-adapter")
+    names = {"__name__": "sample"}
+    for number, (language, text) in enumerate(samples(page)):
+        if language == "sh":
+            lines = text.replace("\\\n", "").splitlines()
+            for words in filter(None, (shlex.split(line, comments=True) for line in lines)):
+                shell(*words)
+        elif language == "json":
+            (tmp_path / "data.jsonl").write_text(text)
+        elif script := re.match(r"# (\w+\.py)\n", text):  # for a command further down
+            assert f" {script[1]}" in page.read_text().partition(text)[2]
+            (tmp_path / script[1]).write_text(text)
+        else:
+            assert language == "python"
+            (file := tmp_path / f"sample{number}.py").write_text(text)
+            exec(compile(text, file, "exec"), names)
 
 
 def test_the_readmes_kernel_is_the_real_one():
@@ -31,19 +113,24 @@ def test_the_readmes_kernel_is_the_real_one():
 
 
 def test_each_test_that_a_guarantee_names_exists():
-    text = (ROOT / "docs/guarantees.md").read_text()
-    named = re.findall(r"^  - `([\w/.]+)(?:::(\w+))?`", text, re.MULTILINE)
+    text = (ROOT / "docs/guarantees.md").read_text().partition("## What is not promised")[0]
+    cells = [line.split("|")[2] for line in text.splitlines() if line.startswith("|")]
+    named = re.findall(r"`([\w/.]+)(?:::(\w+))?`", " ".join(cells))
     assert len(named) > 50
     assert [n for n in named if n[1] not in (ROOT / "tests" / n[0]).read_text()] == []
 
 
-def test_links_lead_somewhere():
-    links = [
-        (page, link)
-        for page in PAGES
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    ]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_every_public_name_is_in_the_reference():

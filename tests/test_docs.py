@@ -15,10 +15,10 @@ from peft import LoraConfig, get_peft_model
 import numbakern
 from numbakern.cli import main
 from numbakern.integrations import gpt_fast, transformers
+from synthetic.chat import CHATML
+from synthetic.gguf_files import original, read_tokenizer, tiny_gguf
 from tests.cli.test_serve import running
 from tests.support import ROOT
-from tests.tiny_chat import CHATML
-from tests.tiny_gguf import original, read_tokenizer, tiny_gguf
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The commands of the others install, download and measure.

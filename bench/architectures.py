@@ -3,8 +3,8 @@
     python -m bench.architectures [MODEL_TYPE ...]
 
 Each is quantised while loading and in memory, saved and loaded again. Its worst token must be
-within 1e-4 of the float model with the same rounded weights and the same routing. The output is
-the table of docs/architectures.md.
+within 1e-4 of the float model with the same rounded weights and the same routing. docs/models.md
+sums up the output.
 """
 
 import re

@@ -6,9 +6,7 @@ import pytest
 from tests.finetuning.pairs import FORMS, error, logits, losses, pair, trainable
 from tests.finetuning.recipes import METHODS, RECIPES
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 CLOSE = 5e-4  # of 16-bit activations, after three steps
 ROUNDING = 2.5e-2  # of every matrix to int8, once
 AT_THE_ENDS = [name for name in RECIPES if any(word in name for word in ("head", "embed", "ends"))]

@@ -78,7 +78,8 @@ def families(results: list[Result], machines: dict[str, str], names: Iterable[st
     for name in names:
         ours, limit = (numbers.get((shapes.SUITE, f"{name}, {cases[0]}", n)) for n in (OURS, LIMIT))
         ratios = (_ratio(found.get((shapes.SUITE, f"{name}, {case}"))) for case in cases)
-        rows.append([name, *ratios, f"{limit / ours:.0%}" if ours else ""])
+        if ours:
+            rows.append([name, *ratios, f"{limit / ours:.0%}"])
     return table(rows)
 
 
@@ -91,9 +92,8 @@ def granite(results: list[Result], machines: dict[str, str]) -> str:
 def others(results: list[Result], machines: dict[str, str]) -> str:
     rows = [["Work", "Our speed", "Over the best peer measured", "CPU"]]
     for label, (suite, case, *variant) in OTHERS.items():
-        lead = leads(results, *variant).get((suite, case))
-        peer = lead.peer.contender if lead else ""
-        rows.append([label, _ratio(lead), peer, _cpu(machines, suite)])
+        if lead := leads(results, *variant).get((suite, case)):
+            rows.append([label, _ratio(lead), lead.peer.contender, _cpu(machines, suite)])
     return table(rows)
 
 

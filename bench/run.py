@@ -88,11 +88,12 @@ def measure(section: str, path: Path) -> None:
     machine = describe()
     installed = {d.name.lower().replace("-", "_"): d.version for d in metadata.distributions()}
     machine["peers"] = ", ".join(f"{name} {installed[name]}" for name in PEERS if name in installed)
-    results = list(getattr(importlib.import_module(f"bench.{module}"), function)(*arguments))
-    print(report.table(results), flush=True)
-    sections = json.loads(path.read_text()) if path.exists() else {}
+    sections, results = json.loads(path.read_text()) if path.exists() else {}, []
     sections[section] = {"machine": machine, "results": results}
-    path.write_text(report.as_json({name: sections[name] for name in SECTIONS if name in sections}))
+    for result in getattr(importlib.import_module(f"bench.{module}"), function)(*arguments):
+        results.append(result)  # and saved at once, since a section can take half an hour
+        path.write_text(report.as_json({n: sections[n] for n in SECTIONS if n in sections}))
+    print(report.table(results), flush=True)
 
 
 def main() -> None:

@@ -57,9 +57,10 @@ def narrow(suffix=""):
     for case, each in LARGE.items():
         run = partial(race, f"AdamW in fewer bits{suffix}", size=sum(each), seconds=1.5)
         params = shared.parameters(each, torch.bfloat16)
-        yield from run(f"bf16, {case}", entrants=_beside_torch(params))
+        yield from run(f"bf16, {case}", entrants=_beside_torch(params) | shared.limits(params, 2))
         params = shared.parameters(each)
         entrants = _beside_torch(params, state_dtype=torch.bfloat16)
+        entrants |= shared.limits(params, 1)  # as many bytes as two moments in bf16
         yield from run(f"bf16 moments, {case}", entrants=entrants)
         entrants = _beside_torch(params, state_dtype=torch.int8)
         entrants["bitsandbytes"] = partial(_bitsandbytes, params)

@@ -113,12 +113,13 @@ def step_targets(find: Lookup) -> Iterator[Target]:
                 f"AdamW on one small tensor{cpu}", f"{size:,}", {"DeepSpeed": 1}
             )
         for case in steps.LARGE:
-            for name, goals in (
-                ("bf16", {"torch fused": 1.6}),
-                ("bf16 moments", {"torch fused": 1.3}),
-                ("8-bit state", {"torch fused": 1, "bitsandbytes": 10}),
-            ):
-                yield from find.against(f"AdamW in fewer bits{cpu}", f"{name}, {case}", goals)
+            suite = f"AdamW in fewer bits{cpu}"
+            for work in (f"bf16, {case}", f"bf16 moments, {case}"):  # either goal will do
+                at_limit = (find.ratio(suite, work, LIMIT) or 0) >= 0.9
+                goals = {LIMIT: 0.9} if at_limit else {"torch fused": 1.6}
+                yield from find.against(suite, work, goals)
+            goals = {"torch fused": 1, "bitsandbytes": 10}
+            yield from find.against(suite, f"8-bit state, {case}", goals)
             for name in ("AdamW with the average", "Lion", "RMSprop"):
                 yield from find.against(f"More rules{cpu}", f"{name}, {case}", {LIMIT: 0.9})
 

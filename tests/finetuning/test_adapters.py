@@ -163,7 +163,7 @@ def test_no_way_of_saving_puts_frozen_weights_into_an_adapters_file(form, tmp_pa
     [
         (1, None, "missing adapter keys"),
         (3, None, "unexpected adapter keys"),
-        (2, b"junk", "cannot use --adapter"),
+        (2, b"junk", "adapter_model.safetensors: its header"),
         (2, b"", "has no adapter_model"),
     ],
 )

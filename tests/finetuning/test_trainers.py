@@ -41,18 +41,20 @@ def test_sft_matches_the_float_run_through_a_resume_and_expands_nothing(
     form, tmp_path, monkeypatch
 ):
     (theirs := sft(pair(form, tmp_path, "qwen3_moe")[1], tmp_path / "float")).train()
+    models = [pair(form, tmp_path, "qwen3_moe")[0] for _ in range(3)]
     monkeypatch.delattr(QuantizedWeight, "dequantize")
     for resume in (None, tmp_path / "ours/checkpoint-2", tmp_path / "float/checkpoint-2"):
-        ours = fuse_trainer(sft(pair(form, tmp_path, "qwen3_moe")[0], tmp_path / "ours"))
+        ours = fuse_trainer(sft(models.pop(), tmp_path / "ours"))
         ours.train(resume and str(resume))
         assert logged(ours) == pytest.approx(logged(theirs), rel=1e-3)
         assert error(logits(ours.model.eval()), logits(theirs.model.eval())) < 1e-3
 
 
 def test_sft_in_mixed_precision_expands_nothing(tmp_path, monkeypatch):
-    (exact := sft(pair("gguf", tmp_path, "mixtral")[1], tmp_path / "float")).train()
+    model, twin = pair("gguf", tmp_path, "mixtral")
+    (exact := sft(twin, tmp_path / "float")).train()
     monkeypatch.delattr(QuantizedWeight, "dequantize")
-    (mixed := sft(pair("gguf", tmp_path, "mixtral")[0], tmp_path / "ours", bf16=True)).train()
+    (mixed := sft(model, tmp_path / "ours", bf16=True)).train()
     assert logged(mixed)[::2] == pytest.approx(logged(exact)[::2], rel=0.02)
 
 

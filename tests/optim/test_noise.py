@@ -95,9 +95,12 @@ def test_narrow_moments_round_independently(dtype, key):
 
 def test_in_backward():
     params = ones(3)
-    for param in params:
-        param.grad = None
-        step_in_backward(FusedSGD([param], **HALF_WAY))
+    optimizers = [FusedSGD([param], **HALF_WAY) for param in params]
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+        step_in_backward(optimizer)
+    (0 * torch.stack(params)).sum().backward()  # the first pass waits for step()
+    in_turn(optimizers)
     torch.stack(params).sum().backward()
     assert_independent(params)
 

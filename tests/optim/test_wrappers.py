@@ -44,9 +44,9 @@ def test_fuse_reaches_the_optimizer(wrap, kind):
 def test_step_in_backward_reaches_the_optimizer(wrap):
     param = torch.zeros(4, requires_grad=True)
     step_in_backward(wrapped := wrap(FusedSGD([param], lr=1)))
-    for step in (1, 2):
+    for expected in (0, -2, -3):  # the first pass waits for step()
         param.sum().backward()
-        assert param.tolist() == [-step] * 4
+        assert param.tolist() == [expected] * 4
         wrapped.step()
 
 

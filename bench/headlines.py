@@ -44,6 +44,8 @@ class Lead(NamedTuple):
 
 def table(rows: Iterable[Iterable[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
+    if len(lines) == 1:
+        return "Not measured."
     return "\n".join([lines[0], "|---" * (lines[0].count("|") - 1) + "|", *lines[1:]])
 
 

@@ -1,5 +1,6 @@
 """Tiny random descriptions."""
 
+import pytest
 import torch
 
 from numbakern import QuantizedWeight
@@ -28,6 +29,8 @@ from numbakern.decoder import (
     Sum,
     Turns,
 )
+from numbakern.decoder import model as decoder_model
+from numbakern.decoder.kernels import attending
 from numbakern.models.cuts import cuts
 from synthetic.weights import random_stored
 
@@ -231,3 +234,15 @@ def random_hybrid(kind, dim=43, width=22, rank=0):
         logit_gain=0.7,
         logit_cap=2.0,
     )
+
+
+def in_steps(decoder, ids, positions, mask, steps, split_tokens):
+    """Each step's logits. Splits and chunks are small, so that steps cross them."""
+    cache, pieces = decoder.new_cache(len(ids)), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attending, "SPLIT_TOKENS", split_tokens)
+        patch.setattr(decoder_model, "CHUNK_ROWS", 100)
+        for new, places in zip(ids.split(steps, 1), positions.split(steps, 1), strict=True):
+            seen = mask[:, : cache.length + new.shape[1]]
+            pieces.append(decoder(new, cache, positions=places, mask=seen, keep=None))
+    return pieces

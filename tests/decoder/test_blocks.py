@@ -7,10 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numbakern.decoder import Decoder, Feed, Linear, model, reference
+from numbakern.decoder import Decoder, Feed, Linear, reference
 from numbakern.decoder.description import tensors_in
-from numbakern.decoder.kernels import attending
-from tests.decoder.models import KINDS, inputs, random_hybrid
+from tests.decoder.models import KINDS, in_steps, inputs, random_hybrid
 from tests.support import worst_error
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -28,13 +27,7 @@ def test_any_way_of_feeding_tokens_matches_float64(kind, steps, padding, rank, s
     torch.manual_seed(seed)
     description = random_hybrid(kind, rank=rank)
     (ids, positions, mask), decoder = inputs(padding, sum(steps)), Decoder(description)
-    cache, pieces = decoder.new_cache(len(ids)), []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attending, "SPLIT_TOKENS", 64)
-        patch.setattr(model, "CHUNK_ROWS", 100)
-        for new, places in zip(ids.split(steps, 1), positions.split(steps, 1), strict=True):
-            seen = mask[:, : cache.length + new.shape[1]]
-            pieces.append(decoder(new, cache, positions=places, mask=seen, keep=None))
+    pieces = in_steps(decoder, ids, positions, mask, steps, split_tokens=64)
     expected = reference.logits(description, ids, positions, mask)
     assert worst_error(torch.cat(pieces, 1)[mask], expected[mask]) < 5e-5
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numbakern.decoder import Decoder, Feed, Linear, model, reference
+from numbakern.decoder import Decoder, Feed, Linear, reference
 from numbakern.decoder.kernels import attending
-from tests.decoder.models import inputs, random_model
+from tests.decoder.models import in_steps, inputs, random_model
 from tests.support import worst_error
 
 OPTIONS = {
@@ -37,13 +37,7 @@ def test_any_way_of_feeding_tokens_matches_float64(width, options, steps, paddin
     torch.manual_seed(seed)
     description = random_model(width=width, **options)
     (ids, positions, mask), decoder = inputs(padding, sum(steps)), Decoder(description)
-    cache, pieces = decoder.new_cache(len(ids)), []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attending, "SPLIT_TOKENS", 160)
-        patch.setattr(model, "CHUNK_ROWS", 100)
-        for new, places in zip(ids.split(steps, 1), positions.split(steps, 1), strict=True):
-            seen = mask[:, : cache.length + new.shape[1]]
-            pieces.append(decoder(new, cache, positions=places, mask=seen, keep=None))
+    pieces = in_steps(decoder, ids, positions, mask, steps, split_tokens=160)
     assert (
         worst_error(torch.cat(pieces, 1), reference.logits(description, ids, positions, mask))
         < 2e-5

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from collections.abc import Collection
 from typing import Any
 
 from fastapi import Response
@@ -45,8 +47,8 @@ def _of_field(error: RequestValidationError) -> Refusal:
     return Refusal(f"{param or 'the request'}: {reason}", param=param or None)
 
 
-def of_request(error: Exception) -> Refusal:
-    """For an error that came before anything was computed."""
+def of_request(error: Exception, fields: Collection[str] = ()) -> Refusal:
+    """For an error that came before anything was computed. Its message may name one of `fields`."""
     match error:
         case Refusal():
             return error
@@ -59,7 +61,8 @@ def of_request(error: Exception) -> Refusal:
         case RecursionError():
             return Refusal("the request is nested too deeply; flatten it")
         case ValueError() | TypeError():
-            return Refusal(str(error))
+            paths = re.finditer(r"(\w+)(?:\[\d+\]|\.\w+)*", str(error))
+            return Refusal(str(error), param=next((p[0] for p in paths if p[1] in fields), None))
     return of_server(error)
 
 

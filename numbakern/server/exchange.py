@@ -37,6 +37,7 @@ class Exchange:
     def __init__(self, body: Body, engine: Engine, model: str, places: int) -> None:
         self.engine, self.model, self.places = engine, model, places
         self.is_streamed, self.created = body.stream, int(time.time())
+        self.fields = body.model_fields_set - {"model"}  # which messages use as a plain word
 
     def requests(self) -> list[Request]:
         raise NotImplementedError
@@ -138,7 +139,7 @@ class Reply(Response):
                         return await self._stream(events, send)
                     response = await self._whole(events)
         except Exception as error:
-            response = errors.of_request(error).response()
+            response = errors.of_request(error, self._exchange.fields).response()
         await response(scope, receive, send)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

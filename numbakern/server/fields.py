@@ -90,6 +90,8 @@ class Body(Fields):
         names = "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"
         options = {name: getattr(self, name) for name in (*names.split(), "stop", "logit_bias")}
         options |= {"top_k": self.top_k and max(self.top_k, 0), "logprobs": logprobs}
+        if count > 1 and self.temperature is None:  # or a model that does not draw repeats itself
+            options["temperature"] = engine.model.defaults.sampling.temperature
         request = engine.request(prompt, min(most or room, room), **options)
         seeds = (None if self.seed is None else (self.seed + i) % 2**64 for i in range(count))
         return [replace(request, seed=seed) for seed in seeds]

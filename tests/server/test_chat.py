@@ -213,6 +213,14 @@ def test_a_bad_field_is_named(chat, fields):
         chat(extra_body=fields)
     assert refusal.value.type == "invalid_request_error"
     assert next(iter(fields)) in refusal.value.body["message"]
+    assert refusal.value.param.startswith(next(iter(fields)))
+
+
+def test_several_answers_are_drawn_unless_the_temperature_is_zero(chat, engine):
+    engine.parrot.script = [0, 1]
+    options = {"n": 8, "max_tokens": 1, "seed": 0, "logit_bias": {"0": -20}}
+    assert len({each.message.content for each in chat(**options).choices}) > 1
+    assert len({each.message.content for each in chat(temperature=0, **options).choices}) == 1
 
 
 def test_malformed_bodies_get_400(client, say):

@@ -5,7 +5,8 @@ template that cannot, and the grammar that enforces one all follow from it. Its 
 which a chat template, or else the vocabulary, gives the format away. The first row that fits wins.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 from regex import escape
@@ -56,12 +57,18 @@ class Calls(NamedTuple):
     head: str = ""  # a pattern for all up to the arguments, if a model has several ways to put it
     start: str = ""  # a pattern for how the calls start, if no tag tells
     alias: str = ""  # what a model may write in place of `marker`
+    lead: str = ""  # what a template starts the calls with, if that is not `marker`
+    remark: str = "TEXT"  # the layout of a text before them
 
     @property
     def marker(self) -> str:
         """The tag that the calls start with, if they have one."""
         text = self.opening + self.layout
         return text[: text.find({"<": ">", "[": "]"}[text[0]]) + 1] if text[0] in "<[" else ""
+
+    def start_before(self, text: str, place: int) -> int:
+        """Where the calls start that a template has written around `place`, or -1."""
+        return text.rfind(self.lead or self.marker, 0, place)
 
     @property
     def trigger(self) -> str:
@@ -129,6 +136,8 @@ CALLS = (
         between=None,
         head=rf".*?to=(?:functions\.)?({NAME}).*?{_MESSAGE}",
         start=rf"(?:\A ?|{_HEADER}.*?)to=.*?{_MESSAGE}",
+        lead=" to=",
+        remark="<|channel|>commentary<|message|>TEXT<|end|><|start|>assistant",
     ),
     Calls(  # Qwen3-Coder, Qwen3.5
         sign="<parameter=",
@@ -196,12 +205,13 @@ CALLS = (
         layout='{"name": "NAME", "parameters": ARGUMENTS}',
         between=None,
         start=r'\A\s{0,4}\{\s*"(?:name|type)"',
+        lead='{"name"',
     ),
 )
 
 _Row = TypeVar("_Row", Thought, Calls)
 
 
-def find(rows: tuple[_Row, ...], *texts: str) -> _Row | None:
+def find(rows: Iterable[_Row], *texts: str) -> _Row | None:
     """The row whose sign is in the first of the texts that has any."""
-    return next((row for text in texts for row in rows if row.sign in text), None)
+    return next((row for text, row in product(texts, rows) if row.sign in text), None)

@@ -54,8 +54,7 @@ def _message(given: Mapping[str, Any], where: str, names: dict[str, str]) -> Rec
         message.setdefault("name", names[message["tool_call_id"]])
     if thought := message.pop("reasoning", None) or message.pop("reasoning_content", None):
         message["reasoning_content"] = thought
-        if not (calls and message["content"]):  # gpt-oss has one place for the two
-            message.setdefault("thinking", thought)
+        message.setdefault("thinking", thought)  # gpt-oss's name for it
     return message
 
 

@@ -114,7 +114,11 @@ class Prompter:
         return self._vocabulary.guide(grammar, subject)
 
     def _marks(
-        self, tokens: list[int], messages: list[Record], variables: dict[str, Any]
+        self,
+        tokens: list[int],
+        template: Template,
+        messages: list[Record],
+        variables: dict[str, Any],
     ) -> tuple[int, ...]:
         """Where it parts from the prompts of another conversation, an edit and the next turn."""
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
@@ -124,7 +128,7 @@ class Prompter:
         tokenizer, marks = self._tokenizer, set()
         for variant, is_asking in variants:
             with suppress(ValueError):  # then no such prompt can come
-                text = tokenizer.render(variant, **variables, add_generation_prompt=is_asking)
+                text = template.render(variant, **variables, add_generation_prompt=is_asking)
                 marks.add(shared(tokens[:-1], tokenizer.encode_escaped(text)))
         return tuple(sorted(marks))
 
@@ -154,7 +158,7 @@ class Prompter:
         messages, listed, variables = tokenizer.escape([read_messages(messages), listed, variables])
         messages = template.fit(messages, listed, variables)
         variables |= {"tools": listed or None}
-        text, thought = tokenizer.render(messages, **variables), template.thought
+        text, thought = template.render(messages, **variables), template.thought
         is_off = variables.get("thinking") is False
         if is_off and thought and text.rstrip().endswith(thought.opening):
             text += f"\n{thought.closing}\n\n"  # the template has no such switch, as R1's
@@ -181,5 +185,5 @@ class Prompter:
                 raise ValueError(f"{subject} has a schema that is not valid: {error}") from None
             guide = self._guide(grammar, subject)
         is_too_long = len(tokens) > self._context  # and so about to be refused
-        marks = () if is_too_long else self._marks(tokens, messages, variables)
+        marks = () if is_too_long else self._marks(tokens, template, messages, variables)
         return Prompt(tokens, marks, form, guide)

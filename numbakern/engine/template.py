@@ -9,20 +9,21 @@ Small probes find out what a template shows. What it would not show is rewritten
       or user's straight after a result
     `name` of a user or system message      "name: text"
     calls or results                        calls in its own markup, and results as the user's
-    text beside calls                       the text, and then the calls in its own markup
+    text beside calls                       the text, put in before the calls
     several calls in a message              each call with its result
     list of tools, though it has calls      the list in the system message
 """
 
 import hashlib
 import json
+import secrets
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from ..models.tokenizer import Tokenizer
-from .calls import ID_LENGTH, write_calls
-from .markup import CALLS, HERMES, THOUGHTS, find
+from .calls import ID_LENGTH, read_calls, write_calls
+from .markup import CALLS, HERMES, THOUGHTS, Calls, Form, find
 from .messages import Record
 
 _PROBE = "Probe7"
@@ -77,9 +78,6 @@ class Template:
         self._tools = [{"type": "function", "function": _TOOL | {"name": "find"}}] * has_tools
         vocabulary = " ".join(token.content for token in tokenizer.added.values())
         self.thought = find(THOUGHTS, self.source, vocabulary)
-        self.calls = find(CALLS, self.source)
-        if not self.calls and self._lists_tools:
-            self.calls = find(CALLS, vocabulary)
         user, answer, probe = _said("user"), _said("assistant"), _said("system", _PROBE)
         later = _said("system", f"{_PROBE} again")
         first, second = "a" * ID_LENGTH, "b" * ID_LENGTH
@@ -92,21 +90,57 @@ class Template:
         self._has_parallel_calls = self._shown(_exchange(first, second)) > 1
         self._has_long_ids = self._shown(_exchange(first + second))
         question, calling, result = _exchange(first)
-        remark = _said("assistant", "Remark7")
-        self._writes_remarks = (  # a text beside calls, which it shows only if they are text too
-            not self._shown([question, calling | remark, result], "Remark7")
-            and self._shown([question, remark, result, answer, user], "Remark7")
-        )
+        remarked = [question, calling | {"content": "Remark7"}, result, answer, user]
+        self._drops_remarks = self._has_calls and not self._shown(remarked, "Remark7")
+        signs = (self.source, vocabulary) if self._lists_tools else (self.source,)
+        self.calls = find((row for row in CALLS if self._may_write(row)), *signs)
         self._needs_opener = not self._shown([_said("assistant", _PROBE), user])
         self._needs_reply = not self._shown([*_exchange(first), _said("user", "Next7")], "Next7")
 
+    def _probed(self, messages: list[Record], **variables: Any) -> str:
+        try:
+            return self._tokenizer.render(messages, **{"tools": self._tools or None} | variables)
+        except ValueError:
+            return ""
+
     def _shown(self, messages: list[Record], word: str = _PROBE, **variables: Any) -> int:
         """How often."""
-        try:
-            variables = {"tools": self._tools or None} | variables
-            return self._tokenizer.render(messages, **variables).count(word)
-        except ValueError:
-            return 0
+        return self._probed(messages, **variables).count(word)
+
+    @cached_property
+    def _own_call(self) -> str:
+        messages = _exchange("a" * ID_LENGTH)
+        return self._probed(messages) + self._probed(messages[:2])
+
+    def _may_write(self, calls: Calls) -> bool:
+        """A sign may mislead, so a call that the template writes must be read back."""
+        if (place := self._own_call.rfind(_PROBE)) < 0:
+            return True
+        start, form = (
+            calls.start_before(self._own_call, place),
+            Form(calls=calls, tools={"find": {}}),
+        )
+        found, _ = read_calls(self._own_call[start:], form)
+        return any(_PROBE in call.arguments for call in found)
+
+    def render(self, messages: list[Record], **variables: Any) -> str:
+        """Of messages that `fit`. A call's name is tagged to find the place of a text before it."""
+        if not (self._drops_remarks and self.calls):
+            return self._tokenizer.render(messages, **variables)
+        remarks, messages = dict[str, str](), [*messages]
+        for i, message in enumerate(messages):
+            if message["content"] and message.get("tool_calls"):
+                (call, *others), tag = message["tool_calls"], f"x{secrets.token_hex(8)}"
+                call = call | {
+                    "function": call["function"] | {"name": tag + call["function"]["name"]}
+                }
+                messages[i] = message | {"content": "", "tool_calls": [call, *others]}
+                remarks[tag] = self.calls.remark.replace("TEXT", message["content"])
+        text = self._tokenizer.render(messages, **variables)
+        for tag, remark in remarks.items():
+            start = self.calls.start_before(text, text.index(tag))
+            text = text[:start] + remark + text[start:].replace(tag, "")
+        return text
 
     @cached_property
     def _lists_tools(self) -> bool:
@@ -129,7 +163,7 @@ class Template:
                 message = message | {"tool_calls": calls}
             if "tool_call_id" in message:
                 message = message | {"tool_call_id": _short_id(message["tool_call_id"])}
-        if calls and (not self._has_calls or (content and self._writes_remarks)):
+        if calls and (not self._has_calls or (content and self._drops_remarks and not self.calls)):
             given = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
             message = {key: value for key, value in message.items() if key != "tool_calls"}
             return message | {"content": content + write_calls(self.calls or HERMES, given)}
@@ -181,7 +215,7 @@ class Template:
         # Mistral Nemo's shows a system message only if the last message is a user's.
         for has_system in (True, False) if self._has_system else (False,):
             fitted = self._fitted(probes, tools, has_system)
-            text = self._tokenizer.render(fitted, tools=tools or None, **variables)
+            text = self.render(fitted, tools=tools or None, **variables)
             shown = {word.partition("x")[0] for word in text.split(f"{_PROBE}x")[1:]}
             if not (lost := [i for i in words if str(i) not in shown]):
                 return self._fitted(messages, tools, has_system)

@@ -85,7 +85,7 @@ class Encoder:
         template = self._template(bool(chat.tools))
         fitted = template.fit(messages, chat.tools if template.calls else [], chat.variables)
         own = {"tools": chat.tools or None, "add_generation_prompt": asks}
-        return self._tokenizer.render(fitted, **chat.variables | own)
+        return template.render(fitted, **chat.variables | own)
 
     def _check_nothing_is_left_out(self, chat: Chat) -> None:
         """Each message is looked for when the next answer is written, which an answer itself is."""

@@ -107,6 +107,28 @@ def test_a_text_beside_calls_is_not_lost():
     assert 'assistant: Let me see.<tool_call>\n{"name": "find", "arguments": {"a": "x"}}' in text
 
 
+WRITES_CALLS = LINES.replace(
+    "{{ m.content }}",
+    "{% for call in m.tool_calls or () %}OPEN{{ call.function | tojson }}</tool_call>"
+    "{% else %}{{ m.content }}{% endfor %}",
+)
+
+
+def test_a_text_beside_calls_is_put_before_those_that_the_template_writes():
+    question, calling, result = exchange("x")
+    messages = [question, calling | {"content": "TEXT 1."}, result] * 2
+    template = WRITES_CALLS.replace("OPEN", "<tool_call>")
+    plain = shown(template, [question, calling, result] * 2)
+    assert shown(template, messages) == plain.replace("<tool_call>", "TEXT 1.<tool_call>") != plain
+
+
+def test_tools_are_refused_if_the_templates_own_call_is_not_read_back():
+    template = "{# <tool_call> #}" + WRITES_CALLS
+    assert shown(template.replace("OPEN", "<tool_call>"), [user()], tools=[tool()])
+    with pytest.raises(ValueError, match="no way to call them"):
+        shown(template.replace("OPEN", "<other:tool_call>"), [user()], tools=[tool()])
+
+
 def test_a_template_may_take_one_call_at_a_time_and_only_short_ids():
     template = (
         "{% for m in messages %}{% if m.tool_calls %}"

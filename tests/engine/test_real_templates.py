@@ -73,7 +73,7 @@ def test_nothing_of_an_agents_conversation_is_lost(name):
         {"role": "developer", "content": "Word1"},
         user("Word2"),
         user("Word3"),
-        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "assistant", "content": "Word11", "tool_calls": calls},
         *(
             {"role": "tool", "tool_call_id": each["id"], "content": f"Word{6 + i}"}
             for i, each in enumerate(calls)
@@ -82,9 +82,9 @@ def test_nothing_of_an_agents_conversation_is_lost(name):
         {"role": "developer", "content": "Word9"},
         user("Word10"),
     ]
-    tools = None if name in WITHOUT_TOOLS else [tool("Word11"), *TOOLS]
+    tools = None if name in WITHOUT_TOOLS else [tool("Word12"), *TOOLS]
     text = engine_for(name).prompt_of(messages, tools=tools)
-    assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(12 if tools else 11)}
+    assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(13 if tools else 12)}
 
 
 @pytest.mark.parametrize("name", f"{THINKERS} {CALLERS} {WITHOUT_CALLS} {WITHOUT_TOOLS}".split())
@@ -100,6 +100,12 @@ def test_a_conversation_may_open_with_a_greeting_and_stop_or_go_on_at_a_result(n
     for more in ([], [user("Word4")]):
         text = engine.prompt_of(messages + more, tools=tools)
         assert {*map(int, re.findall(r"Word(\d+)", text))} == {*range(4 + len(more))}
+
+
+@pytest.mark.parametrize("name", ["ByteDance-Seed-OSS", "MiniMax-M2", "unsloth-Apriel-1.5"])
+def test_markup_that_only_resembles_a_known_one_is_refused(name):
+    with pytest.raises(ValueError, match="no way to call them"):
+        engine_for(name).chat([user()], tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", f"{THINKERS} {CALLERS} {WITHOUT_CALLS}".split())

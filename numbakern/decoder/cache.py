@@ -15,8 +15,8 @@ from ..runtime.scratch import aligned_bytes
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """From numpy, which asks for huge pages, and touches none before it is written to."""
     with torch.inference_mode(False):
-        memory = aligned_bytes(max(prod(shape), 1) * dtype.itemsize, np.zeros)
-        return torch.from_numpy(memory).view(dtype)[: prod(shape)].view(shape)
+        memory = aligned_bytes(prod(shape) * dtype.itemsize, np.zeros)
+        return torch.from_numpy(memory.view(f"i{dtype.itemsize}").reshape(shape)).view(dtype)
 
 
 class State(Protocol):

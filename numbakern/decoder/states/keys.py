@@ -102,8 +102,8 @@ class KeysAndValues:
         keys, values = (
             zeros((batch, heads, room, own.shape[3]), dtype) for own in (self.keys, self.values)
         )
-        for target, source in zip((keys, values), parts, strict=True):
-            target[:, :, :held] = source.detach()
+        if held:
+            keys[:, :, :held], values[:, :, :held] = (part.detach() for part in parts)
         self.keys, self.values = keys, values
         self.first, self._end, self._addresses = length - held, length - held + room, (0, 0)
 

@@ -5,8 +5,11 @@ experts. A slice of the inner width gives every rank the same share of any token
 exchange between the two projections, and ends in one all-reduce.
 """
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from math import lcm
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +70,17 @@ class Shard:
 
     def __deepcopy__(self, _: Any) -> "Shard":
         return self
+
+
+def _keep_gloo_from_preempting() -> None:
+    """gloo's socket thread wakes, takes the core of the thread that holds its lock, and spins on
+    that lock for a time slice: 4 ms for an all-reduce of 0.5. A batch thread waits for its turn.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # it has ended, or a sandbox forbids this
+            is_gloos, thread = name.read_bytes() == b"gloo_tcp_loop\n", int(name.parent.name)
+            if is_gloos and os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _granule(whole: Experts) -> int:
@@ -143,4 +157,5 @@ def shard_experts(layer: Module, group: "dist.ProcessGroup | None" = None) -> Mo
         dtype = getattr(module, module.weight_names[0]).dtype
         module.fill(_share(module.tensors(), rank, ranks), dtype)
         module.shard = Shard(group)
+    _keep_gloo_from_preempting()
     return layer

@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -292,6 +293,9 @@ def check_sharded_experts():
         rtol=1e-4,
         atol=1e-4,
     )
+    threads = Path("/proc/self/task").glob("*/comm")
+    sockets = [int(name.parent.name) for name in threads if "gloo_tcp" in name.read_text()]
+    assert sys.platform != "linux" or {*map(os.sched_getscheduler, sockets)} == {os.SCHED_BATCH}
     with pytest.raises(ValueError, match="already sharded"):
         shard_experts(layer)
 

@@ -173,7 +173,7 @@ def test_a_second_process_compiles_nothing_and_no_setting_changes(tmp_path):
         import multiprocessing, numba.core.event, numpy as np, torch
         from numbakern import arrays, codegen, optim
         torch.set_num_threads(3)
-        codegen.native.listeners.append((compiled := []).append)
+        codegen.ahead.listeners.append((compiled := []).append)
         with numba.core.event.install_recorder("numba:compile") as recorder:
             arrays.adam_step(p := np.ones(3), np.ones(3), np.zeros(3), np.zeros(3), 1, 0.5)
             (w, s), x = arrays.quantize(np.ones((4, 8, 8))), np.ones((1, 8))

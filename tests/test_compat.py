@@ -1,4 +1,4 @@
-"""The private names in the `_compat.py` files are where we expect, and do what we expect."""
+"""The private names in the `_compat` modules are where we expect, and do what we expect."""
 
 import ctypes
 import re
@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from numbakern import Int8Linear
-from numbakern.codegen import _compat as codegen
+from numbakern.codegen._compat import facts, lowering
 from numbakern.optim import _compat as optim
 from numbakern.quantized import _compat as quantized
 from numbakern.runtime import _compat as runtime
@@ -18,15 +18,17 @@ from tests.support import ROOT, run_python
 
 def test_private_names_of_other_libraries_stay_in_those_files():
     private = re.compile(r"\b(torch|numba|numpy|np|nn|forward_ad)(\.\w+)*\.(_[a-zA-Z]|core\b)")
-    files = [f for f in (ROOT / "numbakern").rglob("*.py") if f.name != "_compat.py"]
+    files = [
+        f for f in (ROOT / "numbakern").rglob("*.py") if "_compat" not in (f.stem, f.parent.name)
+    ]
     files = [f for f in files if "speedtest" not in f.parts]  # which calls torch's own peers
     assert [f.name for f in files if private.search(f.read_text())] == []
 
 
 def test_numbas_library_still_calls_the_passes_that_we_leave_out():
-    (base,) = type(codegen.new_library("probe")).__bases__
+    (base,) = type(lowering.new_library("probe")).__bases__
     assert all(hasattr(base, name) for name in ("_optimize_functions", "_optimize_final_module"))
-    assert "ASIMDDP" in codegen.numpy_cpu_features()
+    assert "ASIMDDP" in facts.numpy_cpu_features()
 
 
 def test_a_tensors_layout_is_found():

@@ -1,11 +1,15 @@
-"""Telling a terminal why the first token is late."""
+"""Compiling what a first answer needs on all cores, and telling a terminal why it is late."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from ..codegen import native
+from ..codegen import ahead, cache
+from ..decoder import Decoder
+from ..engine import Engine
+from ..engine.drawing import draw
+from ..runtime.threads import threads
 
 
 @contextmanager
@@ -18,13 +22,26 @@ def shown() -> Iterator[Callable[[], None]]:
         print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
 
     def stop() -> None:
-        if show in native.listeners:
-            native.listeners.remove(show)
+        if show in ahead.listeners:
+            ahead.listeners.remove(show)
             print("\r\033[K", end="", file=sys.stderr, flush=True)
 
     if sys.stderr.isatty():
-        native.listeners.append(show)
+        ahead.listeners.append(show)
     try:
         yield stop
     finally:
         stop()
+
+
+def prepare(engine: Engine) -> None:
+    """Other systems' libraries do not survive a fork, and helpers hand over through the cache."""
+    decoder = engine.model.runner
+    if isinstance(decoder, Decoder) and sys.platform == "linux" and cache.is_writable():
+
+        def rehearse() -> None:
+            decoder.rehearse()
+            _ = draw.address
+
+        with shown():
+            ahead.compile_ahead(rehearse, threads())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..engine import Engine
+from . import compiling
 
 
 def positive(text: str) -> int:
@@ -60,4 +61,6 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def engine(arguments: argparse.Namespace, **more: Any) -> Engine:
     given = options(arguments) | more
-    return Engine(arguments.model, arguments.file, adapter=arguments.adapter, **given)
+    loaded = Engine(arguments.model, arguments.file, adapter=arguments.adapter, **given)
+    compiling.prepare(loaded)
+    return loaded

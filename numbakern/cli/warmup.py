@@ -186,6 +186,7 @@ def run(arguments: argparse.Namespace) -> None:
         for (_, call), dtype in tqdm(loops, "compiling the loops", leave=False, disable=None):
             call(dtype)
     if arguments.model:
+        engine = loading.engine(arguments)
         with compiling.shown():
-            _answer_once(loading.engine(arguments))
+            _answer_once(engine)
     print(f"the kernels for {TARGET} are in {cache.folder()}")

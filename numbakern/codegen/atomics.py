@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from ._compat import cgutils, signature
+from ._compat.names import cgutils, signature
 from .datatypes import I32, I64, Definition, PointerTo, call, each, resize
 from .records import as_declared
 from .target import TARGET

@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from . import identity
-from ._compat import lower, new_library, target_context
+from ._compat.lowering import lower, new_library, target_context
 from .datatypes import I64, Definition
 from .records import field_type
 from .target import TARGET

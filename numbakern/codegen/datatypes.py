@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from ._compat import cgutils
+from ._compat.names import cgutils
 from .target import LANES
 
 Shape = tuple[int, int]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from ._compat import cgutils
+from ._compat.names import cgutils
 from .datatypes import I32, Definition, PointerTo, VectorOf, call, spread, suffix
 from .operators import COMPARISONS
 from .vectors import emit_extreme, emit_multiply_add, emit_without_denormals, operation

@@ -20,7 +20,7 @@ import numba
 import numpy as np
 
 from .._version import __version__
-from ._compat import overloads_of
+from ._compat.facts import overloads_of
 from .target import TARGET
 
 # Their code is covered by their version.
@@ -49,13 +49,12 @@ def _hash(*parts: object) -> str:
 
 def _toolchain() -> str:
     """Python's ABI counts, since the size of an object's header is compiled in."""
-    files = [file for file in resources.files(__package__).iterdir() if file.is_file()]
-    sources = {
-        file.name: file.read_bytes() for file in files if file.name.endswith((".py", ".pyc"))
-    }
+    own = resources.files(__package__)
+    files = [*own.iterdir(), *own.joinpath("_compat").iterdir()]
+    sources = [(f.name, f.read_bytes()) for f in files if f.name.endswith((".py", ".pyc"))]
     abi = sys.version, sysconfig.get_config_var("SOABI"), object.__basicsize__
     versions = __version__, numba.__version__, llvmlite.__version__, np.__version__
-    return _hash(TARGET, abi, versions, sorted(sources.items()))
+    return _hash(TARGET, abi, versions, sorted(sources))
 
 
 # Taken on import, so that it describes the code that this process runs, whatever is edited later.

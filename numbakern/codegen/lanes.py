@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from ._compat import cgutils
+from ._compat.names import cgutils
 from .datatypes import Definition, VectorOf, call, each, shuffle, spread, suffix
 from .vectors import literal, operation
 

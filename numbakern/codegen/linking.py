@@ -36,7 +36,7 @@ def builtin(native: Native, constants: bytes) -> Callable[..., Any]:
     `native` gets the addresses of `constants` and of the array of arguments, and their number. It
     returns that of a new reference.
     """
-    definition = _MethodDefinition(b"native", native.address, _FASTCALL, None)
+    definition = _MethodDefinition(b"native", native.load(), _FASTCALL, None)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     new = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
     # The last argument becomes `__module__`. It is only there to keep the definition alive.

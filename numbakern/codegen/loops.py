@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from . import _compat
-from ._compat import cgutils
+from ._compat import hook
+from ._compat.names import cgutils
 from .atomics import call_address
 from .datatypes import I32, I64, Definition
 from .symbols import address_named
@@ -38,7 +38,7 @@ def _closure(builder: ir.IRBuilder, values: list[Any]) -> Any:
     return cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values))
 
 
-def lower_loop(loop: _compat.Loop) -> None:
+def lower_loop(loop: hook.Loop) -> None:
     """A body can hand back nothing but through memory: no sum, and no exception."""
     builder, convention = loop.builder, loop.context.call_conv
     closure = _closure(builder, loop.captured_values())
@@ -68,7 +68,7 @@ def hold_team(_: Any, work: Any) -> Definition:
     """
 
     def codegen(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> Any:
-        if _compat.HAS_LOOP_HOOK:
+        if hook.HAS_LOOP_HOOK:
             closure = _closure(builder, [I32(0), *builder.function.args])
             lead, own, _ = _callback(builder.module, closure)
             _, *arguments = cgutils.unpack_tuple(lead, lead.load(own))

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin
 
-from ._compat import AbstractTemplate, cgutils, infer_global
+from ._compat.names import AbstractTemplate, cgutils, infer_global
 from .datatypes import (
     I32,
     I64,

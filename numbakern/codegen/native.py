@@ -10,12 +10,11 @@ import llvmlite.binding as llvm
 
 from . import cache as disk
 from . import compiler
-from ._compat import compiling
-from ._compat import global_compiler_lock as _lock
+from ._compat.lowering import compiling
+from ._compat.names import global_compiler_lock as _lock
+from .ahead import before_compiling, needed
 from .identity import digest
 from .target import HOST, TARGET, runs_here
-
-listeners: list[Callable[[str], None]] = []  # told a function's name before it compiles
 
 if hasattr(os, "register_at_fork"):  # or a child could inherit a compiler that is half way through
     os.register_at_fork(
@@ -61,8 +60,7 @@ class Native:
     def _object_code(self, symbol: str) -> bytes:
         code = disk.read(symbol)
         if code is None:
-            for listener in listeners:
-                listener(self.function.__name__)
+            before_compiling(self.function.__name__)
             code = compiler.object_code(self.function, self.parameters, symbol)
             disk.write(symbol, code)
         return code
@@ -78,15 +76,18 @@ class Native:
 
     def __call__(self, *integers: int) -> int:
         """From Python, without the GIL."""
-        return _prototype(len(integers))(self.address)(*integers)
+        return _prototype(len(integers))(self._address or self.load())(*integers)
 
     @property
     def address(self) -> int:
-        if not self._address:
-            with compiling():
-                engine, symbol = _engine(), self.symbol
-                if not engine.get_function_address(symbol):
-                    engine.add_object_file(llvm.ObjectFileRef.from_data(self._object_code(symbol)))
-                    engine.finalize_object()
-                self._address = engine.get_function_address(symbol)
+        return self._address or needed(self.load)
+
+    def load(self) -> int:
+        """Its address, even in a rehearsal: for whoever keeps or calls that."""
+        with compiling():
+            engine, symbol = _engine(), self.symbol
+            if not engine.get_function_address(symbol):
+                engine.add_object_file(llvm.ObjectFileRef.from_data(self._object_code(symbol)))
+                engine.finalize_object()
+            self._address = engine.get_function_address(symbol)
         return self._address

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ._compat import cgutils, stand_ins
+from ._compat.lowering import stand_ins
+from ._compat.names import cgutils
 from .datatypes import Definition, VectorOf, each, like, spread
 
 _ARITHMETIC = {  # operator: the instruction for floats, and for integers

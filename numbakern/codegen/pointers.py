@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, type_callable
 
-from ._compat import cgutils
+from ._compat.names import cgutils
 from .datatypes import ADDRESS, I8, I64, Definition, PointerTo, Shape, each, resize
 from .formats import DYNAMIC, DYNAMIC_FORMATS, NUMPY_FORMATS, VIEWED_FLOATS, Format
 from .records import record_type, size_of

@@ -13,7 +13,8 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hi
 import numpy as np
 from numba import types
 
-from ._compat import ARRAY_WORDS, array_words, cgutils
+from ._compat.facts import ARRAY_WORDS, array_words
+from ._compat.names import cgutils
 from .datatypes import ADDRESS, PointerTo
 from .formats import ABSENT, DYNAMIC, DYNAMIC_FORMATS, Format
 

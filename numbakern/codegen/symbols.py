@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ._compat import UNCACHEABLE
+from ._compat.caching import UNCACHEABLE
 from .datatypes import I8, I64, Definition
 from .target import CACHE_LINE
 from .vectors import operation

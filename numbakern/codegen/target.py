@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from ._compat import numpy_cpu_features
+from ._compat.facts import numpy_cpu_features
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from . import formats
-from ._compat import cgutils
+from ._compat.names import cgutils
 from .datatypes import (
     F32,
     I32,

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..codegen.ahead import needed
 from ..runtime.fingerprints import fingerprinter
 from ..runtime.scratch import borrow, give_back
 from ..runtime.tensors import FLOAT_DTYPES, check, contiguous
 from ..runtime.threads import threads
-from ..runtime.views import flat
+from ..runtime.views import NO_BYTES, NO_INTEGERS, flat
 from .cache import Cache
 from .description import Description, tensors_in
 from .planning import Inputs, Plan, Planner, Shape
-from .step import Sequence
+from .step import Sequence, decode
 
 CHUNK_ROWS = 512  # of a prompt at a time: enough to fill the experts' tiles, in modest memory
 MAX_PLANS = 32
@@ -71,6 +72,14 @@ class Decoder:
         if dtype not in FLOAT_DTYPES or not (isinstance(batch, int) and batch > 0):
             raise ValueError(f"a cache needs a positive batch, and a dtype among {FLOAT_DTYPES}")
         return Cache(batch, self.description.states(batch, dtype))
+
+    def rehearse(self) -> None:
+        """Ask for all the code that a prompt and its answer need, for `compile_ahead`."""
+        needed(fingerprinter)
+        needed(_run_no_calls)
+        for rows in (2, 1):
+            self.description.plan(Planner(Shape(rows, 1, 1, False), self.description.dtype))
+        self.new_cache().reserve(1)
 
     def has_trainable_weights(self) -> bool:
         return any(tensor.requires_grad for tensor in self._tensors)
@@ -203,6 +212,10 @@ class Decoder:
             model.plan(planner := Planner(shape, model.dtype))
             plan = Plan(planner, work=shape.rows * len(model.blocks) * model.dim**2)
         return key, plan
+
+
+def _run_no_calls() -> None:
+    decode(NO_INTEGERS, 0, 0, NO_BYTES)
 
 
 def _inputs(parts: list[_Part], states: list[np.ndarray], only_kept: bool) -> Inputs:

@@ -6,7 +6,7 @@ import numba
 from numba import njit, prange
 
 from ..codegen import INT64, call_at, entry_of, fetch_add, pointer, shared_words
-from ..codegen._compat import numbas_thread_count
+from ..codegen._compat.facts import numbas_thread_count
 from ..codegen.parallel import on_numbas_threads, start_threading_layer
 
 CALLERS, MAX_CALLERS, GET_THREADS, SET_THREADS = range(4)

@@ -89,14 +89,14 @@ def _choose_pool() -> None:
 
 
 def _load() -> int:
-    settings[SERVE] = sleepers.record[sleepers.SERVE] = team.serve.address
-    sleepers.record[sleepers.SLEEP] = sleepers.sleep.address
+    settings[SERVE] = sleepers.record[sleepers.SERVE] = team.serve.load()
+    sleepers.record[sleepers.SLEEP] = sleepers.sleep.load()
     _choose_pool()
-    return hold_team.address
+    return hold_team.load()
 
 
 linked(HOLD_TEAM, _load)
-linked(SHARE_LOOP, lambda: team.share_loop.address)
+linked(SHARE_LOOP, team.share_loop.load)
 
 
 def set_backend(name: str) -> None:

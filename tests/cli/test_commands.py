@@ -7,7 +7,7 @@ import torch
 from numbakern.cli import bench, info, main, warmup
 from numbakern.runtime import machine
 from numbakern.speedtest import layers, models, suites
-from synthetic.gguf_files import tiny_gguf
+from synthetic.gguf_files import FAMILIES, NEWER_FILES, tiny_gguf
 from synthetic.models import tiny_model, tiny_tokenizer
 from tests.support import finish, start_python
 
@@ -59,7 +59,7 @@ def test_warmup_leaves_nothing_to_compile(tmp_path, monkeypatch):
     assert main(["warmup"]) == 0
     code = """if True:
         import torch, numbakern
-        numbakern.codegen.native.listeners.append(print)
+        numbakern.codegen.ahead.listeners.append(print)
         layers = numbakern.Int8Linear(8, 8), numbakern.moe.MoEFeedForward(8, 8, 4, 2)
         model = torch.nn.Sequential(*layers).bfloat16()
         model(torch.ones(3, 8, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
@@ -79,12 +79,38 @@ def test_warmup_of_a_model_leaves_nothing_to_compile_for_it(tmp_path):
     finish(start_python("-m", "numbakern", "warmup", path, **cache))
     code = """if True:
         import sys, torch, numbakern
-        numbakern.codegen.native.listeners.append(print)
+        numbakern.codegen.ahead.listeners.append(print)
         engine, (model, _) = numbakern.Engine(sys.argv[1]), numbakern.load(sys.argv[1])
         engine.generate(["a", "a b c", "Hello " * 1500], max_new_tokens=3, top_p=0.9)
         model.generate(torch.tensor([[5, 6, 7]] * 2), max_new_tokens=3)
     """
     assert finish(start_python("-c", code, path, **cache)) == ""
+
+
+@pytest.mark.slow
+def test_a_rehearsal_of_any_family_compiles_and_calls_nothing(tmp_path):
+    paths = [tiny_gguf(tmp_path / f"{name}.gguf", name) for name in {*FAMILIES, *NEWER_FILES}]
+    code = """if True:
+        import sys, numbakern
+        from numbakern.codegen import ahead
+
+        class Enough(Exception):
+            pass
+
+        def rehearse():
+            for decoder in decoders:
+                decoder.rehearse()
+            raise Enough
+
+        decoders = [numbakern.Engine(path).model.runner for path in sys.argv[1:]]
+        ahead.listeners.append(print)
+        try:
+            ahead.compile_ahead(rehearse, 1)
+        except Enough:
+            print("rehearsed")
+    """
+    cache = {"NUMBAKERN_CACHE_DIR": tmp_path / "cache"}
+    assert finish(start_python("-c", code, *paths, **cache)) == "rehearsed\n"
 
 
 def test_more_threads_than_cores_get_a_share_of_them():

@@ -11,10 +11,10 @@ STEP = """
 import sys
 sys.path.insert(0, {source!r})
 import torch
-from numbakern.codegen import native
+from numbakern.codegen import ahead
 from numbakern.optim import FusedSGD
 
-native.listeners.append((compiled := []).append)
+ahead.listeners.append((compiled := []).append)
 for size, lr in ((3, 0), (100_000, torch.tensor(0.1)), (77, 0.5)):
     p = torch.ones(size, requires_grad=True)
     p.grad = torch.ones(size)

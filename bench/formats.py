@@ -72,7 +72,7 @@ class FormatWorkload(layers.MoEWorkload):
 
 
 @torch.no_grad()
-def _races(shape_name, name, tokens=(1, 512)):
+def _races(shape_name, name, tokens=(1, 8, 512)):
     workload = FormatWorkload(layers.SHAPES[shape_name], name)
     for count in tokens:
         entrants = workload.entrants({OURS: layers.ours} | PEERS, count)

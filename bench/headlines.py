@@ -11,7 +11,7 @@ from numbakern.speedtest import report
 from numbakern.speedtest.timing import LIMIT, OURS, Result
 
 # These are ours under another name: what an option or a condition is compared with.
-_BASELINES = ("plain bf16", "normal moments", "none idle")
+_BASELINES = ("plain bf16", "normal moments", "none idle", "import torch")
 FILES = ("Q4_K_M", "Q4_0", "Q8_0")
 WORK = {
     "decode at 0": "Answering",

@@ -103,7 +103,7 @@ def _type_of(name, tensors, has_eight_experts):
     return narrow if tensors[name].shape[-1] % 256 else usual
 
 
-def _write(path, shape):
+def written(path, shape):
     """The embedding outweighs the layers, so that other tokens go to other experts."""
     ends = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     sizes = {"num_hidden_layers": shape.layers, "vocab_size": shape.vocabulary}
@@ -133,7 +133,7 @@ def file_of(name):
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(os.environ.get("SHAPES_FOLDER", scratch), re.sub(r"\W", "_", name) + ".gguf")
         torch.manual_seed(0)
-        with (path if path.exists() else _write(path, SHAPES[name])).open("rb") as file:
+        with (path if path.exists() else written(path, SHAPES[name])).open("rb") as file:
             while file.read(1 << 24):  # so that nobody waits for the disk
                 pass
         yield path

@@ -67,6 +67,7 @@ SECTIONS = {
     "busy": ("threads", "busy_machine", (), {}),
     "start-up": ("processes", "start_up", (), {}),
     "first-token": ("commands", "first_token", (), {}),
+    "compiling": ("commands", "compiling", (), {}),
     "release": ("regressions", "in_one_process", (), {}),
     "release-processes": ("regressions", "in_several", (), {}),
     "serial": ("processes", "serial_share", (), {}),

@@ -26,7 +26,7 @@ from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
 
 RATES, TURNS = "Serving Granite Q4_K_M, tokens/s", "Serving, the tenth turn's first token"
 ENGINE, ALONE, PEER = f"{OURS}, the engine", f"{OURS}, its new tokens alone", "llama-server"
-CLIENTS, NEW_TOKENS = 8, 128
+CLIENTS, NEW_TOKENS = 8, 64
 LENGTH, ANSWER_TOKENS, ROUNDS = 4000, 32, 3  # of a conversation of ten turns
 _TEXT = " ".join("\n".join(dict.fromkeys(topics.values())).split())
 
@@ -105,8 +105,12 @@ def _rates(path):
         engine.chat(_story(0), **options)
 
     def asking(start, count):
-        ask = partial(_ask, start(), new_tokens=NEW_TOKENS, bias=bias)
-        return Contender(lambda _: [*pool.map(ask, map(_story, range(count)))])
+        def run(turn):
+            ask = partial(_ask, port, new_tokens=NEW_TOKENS if turn else 4, bias=bias)
+            return [*pool.map(ask, map(_story, range(count)))]
+
+        port = start()
+        return Contender(run)
 
     with ExitStack() as stack, ThreadPoolExecutor(CLIENTS) as pool:
         servers = {OURS: cache(partial(_ours, stack, path))} | {
@@ -117,8 +121,10 @@ def _rates(path):
         }
         for case, count in (("one client", 1), ("eight clients", CLIENTS)):
             entrants = {name: partial(asking, start, count) for name, start in servers.items()}
-            entrants |= {ENGINE: lambda: Contender(in_process)} if count == 1 else {}
             yield from race(RATES, case, count * NEW_TOKENS, entrants, 10)
+        # A few percent show only over many turns.
+        pair = {OURS: partial(asking, servers[OURS], 1), ENGINE: lambda: Contender(in_process)}
+        yield from race(RATES, "one client, beside the engine", NEW_TOKENS, pair, 30)
 
 
 def _turns(case, path, is_random=False):

@@ -17,7 +17,7 @@ from numbakern.speedtest.models import limits
 from numbakern.speedtest.timing import OURS, Contender, Result, race, relative_error
 
 SUITE, MEMORY = "Real widths in Q4_K_M, tokens/s", "A sequence of 2,048 tokens, MB"
-NEW_TOKENS, PROMPT, DEPTH, SECONDS = 16, 512, 2048, 1.5
+NEW_TOKENS, FEW, PROMPT, DEPTH, SECONDS = 16, 8, 512, 2048, 1.5
 ROOM = 4096  # for a deep sequence, which grows while it is being timed
 
 
@@ -59,11 +59,16 @@ def _prompt(model, words):
     return Contender(lambda turn: _fill(model, words, PROMPT if turn else 32))
 
 
-def _memory(name, path, ours, words):
-    """What each side has allocated for it."""
-    ours.cache = ours.decoder.new_cache()
-    _fill(ours, words, DEPTH)
-    for side, size in ((OURS, ours.cache.nbytes), ("llama.cpp", llama.cache_bytes(path, DEPTH))):
+def _few(model, words):
+    return Contender(lambda turn: _fill(model, words[turn % 97 * FEW :], FEW))
+
+
+def _memory(name, path, decoder):
+    """What each side allocates for it, when it comes in pieces of a prompt's size."""
+    cache = decoder.new_cache()
+    for cache.length in range(0, DEPTH, PROMPT):
+        cache.reserve(PROMPT)
+    for side, size in ((OURS, cache.nbytes), ("llama.cpp", llama.cache_bytes(path, DEPTH))):
         yield Result(MEMORY, name, DEPTH, side, value=size / 1e6)
 
 
@@ -80,6 +85,8 @@ def _race(name, path):
     results = race(SUITE, f"{name}, prompt of {PROMPT}", PROMPT, entrants, SECONDS)
     results[0].error = error
     yield from results
+    entrants = {peer: partial(_few, model, words) for peer, model in models.items()}
+    yield from race(SUITE, f"{name}, prompt of {FEW}", FEW, entrants, SECONDS / 3)
     for depth in (0, DEPTH):
         entrants = {peer: partial(_decoding, model, words, depth) for peer, model in models.items()}
         entrants |= limits(decoder.description, depth, NEW_TOKENS)
@@ -90,7 +97,7 @@ def _race(name, path):
         repacks, _ = llama.SETTINGS[best.contender]
         models = {n: m for n, m in models.items() if llama.SETTINGS.get(n, [repacks])[0] == repacks}
 
-    yield from _memory(name, path, ours, words)
+    yield from _memory(name, path, decoder)
 
 
 @torch.no_grad()

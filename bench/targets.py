@@ -173,11 +173,13 @@ def family_targets(find: Lookup) -> Iterator[Target]:
                 yield from find.against(shapes.SUITE, case, {LIMIT: 0.8})
         case = f"{name}, prompt of {shapes.PROMPT}"
         yield from find.against(shapes.SUITE, case, {"best peer": 1.5 if is_headline else goal})
+        yield from find.against(shapes.SUITE, f"{name}, prompt of {shapes.FEW}", {"best peer": 1})
         ratio = find.ratio(shapes.MEMORY, name, OURS, ours="llama.cpp")
         yield Target(f"{name}, a sequence", "memory over llama.cpp's", ratio, 1, True)
     times = find.numbers(commands.SUITE, "Granite Q4_K_M")
     extra = times[OURS] - times[commands.IMPORTS] if times else None
     yield Target(commands.SUITE, f"seconds after {commands.IMPORTS}", extra, 1.5, True)
+    yield from find.against(commands.COMPILING, "Granite Q4_K_M", {commands.RELEASED: 2})
 
 
 def model_targets(find: Lookup) -> Iterator[Target]:
@@ -242,8 +244,9 @@ def format_targets(find: Lookup) -> Iterator[Target]:
         suite = f"Formats, {shape}, 1 token"
         at_limit = (find.ratio(suite, name, LIMIT) or 0) >= 0.85
         yield from find.against(suite, name, {LIMIT: 0.85} if at_limit else {"best peer": 1.2})
+        yield from find.against(f"Formats, {shape}, 8 tokens", name, {"best peer": 1})
         yield from find.against(f"Formats, {shape}, 512 tokens", name, {"best peer": 1.3})
-    for name, case in product(OTHER_TYPES, ("1 token", "512 tokens")):
+    for name, case in product(OTHER_TYPES, ("1 token", "8 tokens", "512 tokens")):
         yield from find.against(f"Formats, Granite, {case}", name, {"best peer": 1})
     for name, count in product(NEAREST, (1, 512)):
         suite = f"Safetensors formats, Granite, {count} at once"
@@ -272,6 +275,7 @@ def decoder_targets(find: Lookup) -> Iterator[Target]:
         for case, goal in goals.items():
             yield from find.against(f"Granite {kind}, tokens/s", case, goal, ours)
     int8, native = f"{OURS}, int8", "all int8, bf16 around"
+    yield from find.against("Granite Q8_0, tokens/s", "decode at 0", {LIMIT: 0.85}, int8)
     for case in ("prompt of 512", "prompt of 2048"):
         yield from find.against("Granite Q8_0, tokens/s", case, {f"{int8} at 2a56b0e": 1.1}, int8)
     ratio = find.ratio("Granite quality", "KL from fp32", native, ours=f"{native}, no decoder")
@@ -287,7 +291,7 @@ def serving_targets(find: Lookup) -> Iterator[Target]:
         yield Target(
             f"{serving.TURNS}, {case}", "time over its new tokens' alone", ratio, 1.5, True
         )
-    yield from find.against(serving.RATES, "one client", {serving.ENGINE: 0.95})
+    yield from find.against(serving.RATES, "one client, beside the engine", {serving.ENGINE: 0.95})
     yield from find.against(serving.RATES, "eight clients", {"best peer": 1.5})
 
 

@@ -40,8 +40,8 @@ def prepare(engine: Engine) -> None:
     if isinstance(decoder, Decoder) and sys.platform == "linux" and cache.is_writable():
 
         def rehearse() -> None:
-            decoder.rehearse()
             _ = draw.address
+            decoder.rehearse()
 
         with shown():
             ahead.compile_ahead(rehearse, threads())

@@ -73,7 +73,10 @@ def _share(jobs: list[Callable[[], Any]], helpers: int) -> None:
 
 
 def compile_ahead(rehearse: Callable[[], None], cores: int) -> None:
-    """Only for a process of our own, since it forks. `rehearse` must keep and call no address."""
+    """Only for a process of our own, since it forks.
+
+    `rehearse` must keep and call no address. It should ask for slow code first, and quick last.
+    """
     noted: dict[Hashable, Callable[[], Any]] = {}
     before = _noted.set(noted)
     try:
@@ -81,5 +84,5 @@ def compile_ahead(rehearse: Callable[[], None], cores: int) -> None:
     finally:
         _noted.reset(before)
     if len(jobs := [*noted.values()]) > 2:
-        jobs.pop(0)()  # so that the helpers inherit a compiler that has started up
+        jobs.pop()()  # so that the helpers inherit a compiler that has started up
         _share(jobs, min(cores - 1, len(jobs) - 1, MAX_HELPERS))

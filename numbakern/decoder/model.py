@@ -75,11 +75,11 @@ class Decoder:
 
     def rehearse(self) -> None:
         """Ask for all the code that a prompt and its answer need, for `compile_ahead`."""
-        needed(fingerprinter)
         needed(_run_no_calls)
         for rows in (2, 1):
             self.description.plan(Planner(Shape(rows, 1, 1, False), self.description.dtype))
         self.new_cache().reserve(1)
+        needed(fingerprinter)
 
     def has_trainable_weights(self) -> bool:
         return any(tensor.requires_grad for tensor in self._tensors)

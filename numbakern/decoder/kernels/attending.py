@@ -147,7 +147,7 @@ def _share_out(j: AttentionJob) -> tuple[int, int]:
         )
         if is_short or has_lists:
             put(j.shares + number, Share(tasks, merges, shelf.decode, job))
-            tasks, merges = tasks + tokens * j.key_heads * splits, merges + tokens * j.key_heads
+            tasks, merges = tasks + tokens * j.key_heads * splits, merges + tokens * heads
             partials = partials + tokens * heads * splits * (j.value_width + STATE)
         else:
             put(j.shares + number, Share(tasks, merges, shelf.prompt, job))

@@ -120,8 +120,9 @@ def decode_kernel(format: Format, heads: Heads) -> Task:
         has_list, gathered = are_chosen and exists(job.chosen.tokens), stack(format, gathered_size)
         end = chosen[0] if has_list else job.past + token + 1
         begin = max(end - job.window, 0)
-        size = -((begin - end) // (job.splits * BLOCK)) * BLOCK
+        size = -((begin - end) // (job.splits * KEYS)) * KEYS
         begin += task % job.splits * size
+        end = min(begin + size, end)
 
         queries = job.queries + task // job.splits * group * width
         partials = job.partials + task * group * stride
@@ -133,7 +134,7 @@ def decode_kernel(format: Format, heads: Heads) -> Task:
         for j in range(begin, min(end, begin + BLOCK)):  # each later block by the one before
             prefetch(all_keys + j * width, width)
             prefetch(all_values + j * width, width)
-        for start in range(begin, min(begin + size, end), BLOCK):
+        for start in range(begin, end, BLOCK):
             count, mask = min(end - start, BLOCK), job.mask + (start if exists(job.mask) else 0)
             keys, values = all_keys + start * width, all_values + start * width
             if has_list:
@@ -167,31 +168,23 @@ def decode_kernel(format: Format, heads: Heads) -> Task:
 
 @specialised
 def merge_kernel(width: int) -> Task:
-    """For values so wide. A task is one token's group of heads."""
+    """For values so wide. A task is one token's head."""
     stride = width + STATE
 
     def merge(job: AttendJob, task: int) -> None:
-        group = job.group
-        for head in range(group):
-            partials, step = (
-                job.partials + (task * job.splits * group + head) * stride,
-                group * stride,
-            )
-            sink = job.sinks[task % job.key_heads * group + head]
-            largest = sink if exists(job.sinks) else NO_SCORE
-            for split in range(job.splits):
-                largest = max(largest, partials[split * step + width])
-            mass, sums = (
-                scalar_exp(sink - largest) if exists(job.sinks) else 0.0,
-                fill(0.0, FLOAT32, width),
-            )
-            for split in range(job.splits):
-                partial = partials + split * step
-                share = scalar_exp(partial[width] - largest)
-                mass += share * partial[width + 1]
-                sums += load(partial, None, width) * share
-            store(
-                job.out + (task * group + head) * width, sums / (mass or 1.0)
-            )  # or it sees nothing
+        number, head = divmod(task, job.group)
+        step, sink = job.group * stride, job.sinks[task % (job.key_heads * job.group)]
+        partials = job.partials + (number * job.splits * step + head * stride)
+        largest = sink if exists(job.sinks) else NO_SCORE
+        for split in range(job.splits):
+            largest = max(largest, partials[split * step + width])
+        mass = scalar_exp(sink - largest) if exists(job.sinks) else 0.0
+        sums = fill(0.0, FLOAT32, width)
+        for split in range(job.splits):
+            partial = partials + split * step
+            share = scalar_exp(partial[width] - largest)
+            mass += share * partial[width + 1]
+            sums += load(partial, None, width) * share
+        store(job.out + task * width, sums / (mass or 1.0))  # or it sees nothing
 
     return merge

@@ -16,14 +16,14 @@ from numbakern.optim import FusedAdamW
 from numbakern.runtime.allocator import give_back_freed_memory
 from numbakern.runtime.machine import process_bytes
 from numbakern.speedtest.models import generating
-from numbakern.speedtest.timing import OURS, Contender, Result, race
+from numbakern.speedtest.timing import OURS, Contender, Result, Skip, race
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, STEPS, HELD_OUT = 512, 100, 8
 INT8, Q4_K_M, BF16 = f"{OURS}, int8", f"{OURS}, Q4_K_M", "PEFT bf16"
 FP32 = "PEFT fp32"
 MODELS = {
-    INT8: lambda: numbakern.load(NAME)[0],
+    INT8: lambda: numbakern.load(NAME, dtype=torch.float32)[0],  # as `numbakern finetune` does
     Q4_K_M: lambda: numbakern.load(llama.granite("Q4_K_M"))[0],
     BF16: lambda: AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16),
     FP32: lambda: AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
@@ -65,6 +65,8 @@ def _stepper(name, model):
 
 
 def _training(name, rows):
+    if name == BF16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        raise Skip("this CPU emulates bf16, whose backward pass is then 100 times slower")
     step = _stepper(name, adapted(MODELS[name]()))
     return Contender(lambda turn: step(rows[turn % len(rows)]))
 
@@ -82,8 +84,8 @@ def _print_peak(name):
 def speed_and_memory():
     suite, rows = "Fine-tuning Granite", _rows(8)
     entrants = {name: partial(_training, name, rows) for name in MODELS}
-    yield from race(suite, f"a step of {TOKENS} tokens", TOKENS, entrants, 15)
-    for name in MODELS:  # of the whole process, mapped weights included
+    yield from (results := race(suite, f"a step of {TOKENS} tokens", TOKENS, entrants, 15))
+    for name in (r.contender for r in results if r.seconds):  # with mapped weights
         code = f"import bench.finetuning as f; f._print_peak({name!r})"
         peak = float(subprocess.check_output([sys.executable, "-c", code]).split()[-1])
         yield Result(f"{suite}, peak memory, GB", "with checkpointing", TOKENS, name, value=peak)

@@ -25,7 +25,6 @@ from ...codegen import (
     outline,
     pointer,
     prefetch,
-    prefetch_far,
     rearranged,
     repeat,
     segment_sums,
@@ -43,20 +42,19 @@ from .groups import (
     SCALES,
     SECOND_SUMS,
     SUMS,
+    half_channels,
     packed_span_bytes,
 )
 from .operands import largest_sum, operands, summing
 from .packing import OCTETS, Packing
 from .products import Product
-from .spans import MAX_SPAN_BYTES, SPAN, Span, span_bytes, span_finder
+from .spans import MAX_SPAN_BYTES, SPAN, Span, codes_reader, span_bytes, span_finder
 
 MAX_ROWS = 512  # in a task
 PREFETCH_BYTES = 3072  # ahead, in one stream
 # One token reads a task's two halves side by side, since one stream leaves a core a fifth short of
 # its bandwidth. They must alternate span by span, and four are no faster.
 PAIRED_BYTES = 1536
-# Floats have so many lines to a span that fetching them into the first-level cache stalls the loop.
-FAR_BYTES = 8192 if LANES == 16 else 2048  # as measured on Zen 4, and on Zen 3
 BUNCH = 8  # rows whose lanes are added up together, which costs less than one by one
 
 
@@ -93,8 +91,25 @@ def _scaling(packing: Packing, largest: int) -> Callable[[Vector, Vector, Vector
     return pair_by_pair if packing is OCTETS else group_by_group
 
 
+def _unscaled(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
+    """Plain floats need no groups. They are read in their own order, which the CPU foresees."""
+    order = half_channels(packing, 0) + half_channels(packing, 1)
+    numbers, in_order = codes_reader(format, range(SPAN)), rearranged(map(order.index, range(SPAN)))
+
+    @inline
+    def add_span(
+        span: Span, packed: Pointer, sums: Vector, excess: Vector
+    ) -> tuple[Vector, Vector]:
+        x = load(pointer(packed + HEADER, FLOAT32), None, SPAN)
+        return dot(numbers(span), in_order(x), sums), excess
+
+    return add_span
+
+
 @cache
 def micro_kernel(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
+    if format.scale is None:
+        return _unscaled(format, packing)
     halves_of, has_offsets = operands(format, packing)
     is_split, number, lanes = format.group < GROUP, packing.format, _product_lanes(packing)
     times = (16 if is_split else GROUP) // packing.run
@@ -134,10 +149,10 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
     size, packed_size, lanes = span_bytes(format), packed_span_bytes(packing), _lanes(packing)
     token_stride, widened = BUNCH * lanes, rearranged(i % GROUPS for i in range(lanes))
     all_lanes, share = width * token_stride, -GROUPS / lanes
-    fetch, ahead = (prefetch, PREFETCH_BYTES) if format.codes else (prefetch_far, FAR_BYTES)
-    is_paired = width == 1 and bool(format.codes) and not format.grid
-    ahead = PAIRED_BYTES if is_paired else ahead
-    streams, both_lanes, start_bytes = 1 + is_paired, 2 * all_lanes, min(ahead, PREFETCH_BYTES)
+    is_plain = format.scale is None  # with so many lines to a span that prefetching stalls it
+    is_paired = width == 1 and (is_plain or bool(format.codes)) and not format.grid
+    ahead, fetched = PAIRED_BYTES if is_paired else PREFETCH_BYTES, 0 if is_plain else size
+    streams, both_lanes = 1 + is_paired, 2 * all_lanes
 
     @inline
     def multiply_rows(
@@ -145,17 +160,14 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
     ) -> None:
         sums = other_sums = repeat(fill(0.0, FLOAT32, lanes), 1, width)
         excess = other_excess = repeat(fill(0.0, FLOAT32, GROUPS), 1, width)
-        k, again = (
-            0,
-            x + hidden(0),
-        )  # or LLVM would keep what it loads for the first row, on the stack
+        k, again = 0, x + hidden(0)  # or LLVM would keep the first row's loads on the stack
         while k < product.layout.channels:
             span = span_at(product.matrix, product.layout, row, k, spare)
-            fetch(span.codes + ahead, size)
+            prefetch(span.codes + ahead, fetched)
             sums, excess = add_span(span, x, sums, excess)
             if is_paired:
                 span = span_at(product.matrix, product.layout, other, k, spare)
-                fetch(span.codes + ahead, size)
+                prefetch(span.codes + ahead, fetched)
                 other_sums, other_excess = add_span(span, again, other_sums, other_excess)
             k, x, again = k + SPAN, x + packed_size, again + packed_size
         store(across(out, token_stride, width, width), multiply_add(widened(excess), share, sums))
@@ -170,7 +182,7 @@ def direct(format: WeightFormat, packing: Packing, width: int) -> Callable[[Prod
         x = across(product.inputs, product.offsets + first_token, tokens - 1, width)
         bunches, spare = stack(FLOAT32, both_lanes), stack(INT8, MAX_SPAN_BYTES)
         for row in range(product.first, stop, gap):
-            prefetch(product.matrix.codes + row * layout.row_stride, start_bytes)
+            prefetch(product.matrix.codes + row * layout.row_stride, ahead)
         for start in range(product.first, product.first + gap, BUNCH):
             for row in range(start, min(start + BUNCH, stop)):
                 other, out = min(row + gap, stop - 1), bunches + (row - start) * lanes

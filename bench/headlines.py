@@ -119,8 +119,10 @@ def many_cores(results: list[Result], machines: dict[str, str]) -> str:
 
 
 def _cell(result: Result | None) -> str:
-    if result is None or result.seconds is None:
-        return "" if result is None or result.value is None else f"{result.value:.3g}"
+    if result is None:
+        return ""
+    if result.seconds is None:
+        return "skipped" if result.value is None else f"{result.value:.3g}"
     if result.suite.endswith("tokens/s"):
         return f"{result.size / result.seconds:.1f}"
     return report.duration(result.seconds)

@@ -46,13 +46,14 @@ def _examples(
 def _trainer(
     model: Any, tokenizer: Any, examples: list[Example], recipe: Recipe, folder: RunFolder
 ) -> Trainer:
+    steps = recipe.steps or recipe.epochs * len(examples) / recipe.batch_size
     arguments = SFTConfig(
         str(folder.work),
         use_cpu=True,
         bf16=False,
         seed=recipe.seed,
         learning_rate=recipe.learning_rate,
-        warmup_steps=0.03,
+        warmup_steps=int(0.03 * steps),  # the first has a rate of 0, so a short run has none
         per_device_train_batch_size=recipe.batch_size,
         num_train_epochs=recipe.epochs,
         max_steps=recipe.steps or -1,

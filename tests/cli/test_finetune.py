@@ -58,6 +58,12 @@ def are_same_runs(first, second):
     return is_same and record(first) == record(second)
 
 
+def test_a_run_of_one_step_learns(inputs, tmp_path):
+    assert finetune(*inputs, tmp_path / "out", "--batch-size", 16) == 0
+    weights = load_file(tmp_path / "out" / WEIGHTS)
+    assert any(tensor.any() for name, tensor in weights.items() if "lora_B" in name)
+
+
 def test_the_model_learns_its_answer_and_the_losses_are_the_float_models(inputs, tmp_path, capsys):
     rows = [{"prompt": "who", "completion": "heron"}, {"prompt": "a" * 40, "completion": "he"}]
     flags = "--epochs", 15, "--learning-rate", 0.01, "--rank", 4

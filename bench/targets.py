@@ -175,7 +175,6 @@ def family_targets(find: Lookup) -> Iterator[Target]:
         yield from find.against(shapes.SUITE, case, {"best peer": 1.5 if is_headline else goal})
         yield from find.against(shapes.SUITE, f"{name}, prompt of {shapes.FEW}", {"best peer": 1})
         ratio = find.ratio(shapes.MEMORY, name, OURS, ours="llama.cpp")
-        ratio = ratio and round(ratio, 3)  # llama.cpp's log gives only hundredths of a MiB
         yield Target(f"{name}, a sequence", "memory over llama.cpp's", ratio, 1, True)
     times = find.numbers(commands.SUITE, "Granite Q4_K_M")
     extra = times[OURS] - times[commands.IMPORTS] if times else None

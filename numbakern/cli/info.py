@@ -62,12 +62,7 @@ def warnings() -> Iterator[str]:
         yield f"this process spans {nodes} NUMA nodes; run one on each, with numactl -N n -m n"
     if str(TARGET) != str(HOST):
         yield f"this CPU has {HOST}; unset NUMBAKERN_CPU and NUMBA_CPU_FEATURES to use it"
-    existing = next(
-        path
-        for path in (cache.folder().absolute(), *cache.folder().absolute().parents)
-        if path.exists()
-    )
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+    if not cache.is_writable():
         yield "the cache cannot be written, so each process compiles; set NUMBAKERN_CACHE_DIR"
 
 

@@ -21,9 +21,10 @@ def folder() -> Path:
 
 
 def is_writable() -> bool:
-    with suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-    return os.access(folder(), os.W_OK)
+    """Or, if the folder does not exist yet, whether it can be made."""
+    place = folder().absolute()
+    existing = next(path for path in (place, *place.parents) if os.path.exists(path))
+    return existing.is_dir() and os.access(existing, os.W_OK)
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -17,7 +17,7 @@ CODE = """
             return factor * x
         return Native(scaled)
 
-    natives, parent, compiled = [*map(times, range(12))], os.getpid(), []
+    natives, compiled = [*map(times, range(12))], []
     os.register_at_fork(after_in_child=lambda: {in_helper})
     ahead.listeners.append(compiled.append)
     ahead.compile_ahead(lambda: [native.address for native in natives], cores=3)

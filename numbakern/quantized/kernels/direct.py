@@ -42,7 +42,7 @@ from .groups import (
     SCALES,
     SECOND_SUMS,
     SUMS,
-    half_channels,
+    packed_order,
     packed_span_bytes,
 )
 from .operands import largest_sum, operands, summing
@@ -93,7 +93,7 @@ def _scaling(packing: Packing, largest: int) -> Callable[[Vector, Vector, Vector
 
 def _unscaled(format: WeightFormat, packing: Packing) -> Callable[..., tuple[Vector, Vector]]:
     """Plain floats need no groups. They are read in their own order, which the CPU foresees."""
-    order = half_channels(packing, 0) + half_channels(packing, 1)
+    order = packed_order(packing)
     numbers, in_order = codes_reader(format, range(SPAN)), rearranged(map(order.index, range(SPAN)))
 
     @inline

@@ -49,9 +49,9 @@ def groups_alternate(packing: Packing) -> bool:
     return packing is BYTES and LANES == GROUPS
 
 
-def half_channels(packing: Packing, half: int) -> list[int]:
-    """Those of the first or the second halves, in the order in which they lie."""
-    runs = range(16 * half, 16 * (half + 1), packing.run)
+def packed_order(packing: Packing) -> list[int]:
+    """A span's channels as they lie: the first halves, and then the second ones."""
+    runs = range(0, GROUP, packing.run)
     groups = (0, 4, 1, 5, 2, 6, 3, 7) if groups_alternate(packing) else range(GROUPS)
     return [GROUP * group + run + i for run in runs for group in groups for i in range(packing.run)]
 
@@ -65,7 +65,7 @@ def group_kernel(packing: Packing) -> Task:
     """A "block" of its `PackJob` is TASK_CHANNELS."""
     format, largest_code, size = packing.format, packing.largest_code, packed_span_bytes(packing)
     is_float, floats = not largest_code, FLOAT32 if packing is FLOATS else BFLOAT16
-    by_halves = rearranged(half_channels(packing, 0) + half_channels(packing, 1))
+    by_halves = rearranged(packed_order(packing))
 
     def pack_groups(job: PackJob, task: int) -> None:
         row, part = divmod(task, job.blocks)

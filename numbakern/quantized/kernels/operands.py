@@ -26,7 +26,7 @@ from ...codegen import (
     signed_dot,
 )
 from ..formats import WeightFormat
-from .groups import GROUP, HALF, half_channels
+from .groups import GROUP, HALF, packed_order
 from .packing import BFLOATS, CODE_OFFSET, FLOATS, Packing
 from .spans import SPAN, Span, bfloat16_reader, codes_reader, factor_reader
 
@@ -65,7 +65,7 @@ def operands(format: WeightFormat, packing: Packing) -> Operands:
         plus = 0 if largest or TARGET.byte_dot_saturates else CODE_OFFSET
     zero, has_minimum = float(format.zero + plus), format.minimum is not None
 
-    order = half_channels(packing, 0) + half_channels(packing, 1)
+    order = packed_order(packing)
     read = (
         bfloat16_reader(format, order) if packing is BFLOATS else codes_reader(format, order, plus)
     )
